@@ -1,0 +1,198 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use willis_dataset::Layout;
+use willis_engine::DeviceKind;
+use willis_study::Architecture;
+
+/// Trains and compares medical image segmentation networks.
+///
+/// Data and stores are folders, or s3://, gs:// or az:// URLs.
+#[derive(Parser)]
+#[command(name = "willis", version)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print the result as one JSON document
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Train a small U-Net on generated scans with two workers, and score it
+    Demo(Demo),
+    /// Write a synthetic dataset
+    Phantom(Phantom),
+    /// List a dataset's cases and all their problems
+    Inspect(Inspect),
+    /// Run or resume a study on this machine
+    Train(Train),
+    /// Score any tool's masks
+    Score(Score),
+    /// Measure speed
+    #[command(subcommand)]
+    Bench(Bench),
+    /// Work for a coordinator; `train` starts these
+    #[command(hide = true)]
+    Worker(Worker),
+}
+
+#[derive(Args)]
+pub struct Demo {
+    /// Where the scans and results go [default: a new temporary folder]
+    #[arg(long)]
+    pub store: Option<String>,
+    /// What to compute on
+    #[arg(long, default_value = "cpu")]
+    pub device: Device,
+}
+
+#[derive(Args)]
+pub struct Phantom {
+    /// An empty or new folder
+    #[arg(value_name = "DIR")]
+    pub folder: String,
+    /// The number of cases
+    #[arg(long, value_name = "N")]
+    pub cases: usize,
+    /// isles, atlas or decathlon
+    #[arg(long, default_value = "isles")]
+    pub layout: Layout,
+    /// Chooses the anatomy, the lesions and the noise
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+    /// Voxels along the three axes [default: 56x64x32]
+    #[arg(long, value_parser = sides::<3>)]
+    pub shape: Option<[usize; 3]>,
+}
+
+#[derive(Args)]
+pub struct Inspect {
+    /// The dataset
+    pub data: String,
+    /// The channels to check, separated by commas [default: those that a study uses by default]
+    #[arg(long, value_delimiter = ',')]
+    pub channels: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Train {
+    /// The study file
+    #[arg(value_name = "STUDY.toml")]
+    pub study: PathBuf,
+    /// Where prepared data, checkpoints and results go
+    #[arg(long, required_unless_present = "dry_run", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub store: Option<String>,
+    #[command(flatten)]
+    pub resources: Resources,
+    /// Check the study and its data, and print what would be trained
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args)]
+pub struct Resources {
+    /// Worker processes [default: one per GPU, or one]
+    #[arg(long, value_name = "N", value_parser = count(256))]
+    pub workers: Option<usize>,
+    /// Threads of each worker [default: an equal share of the cores]
+    #[arg(long, value_name = "N", value_parser = count(1024))]
+    pub threads: Option<usize>,
+    /// What to compute on
+    #[arg(long, default_value = "auto")]
+    pub device: Device,
+}
+
+#[derive(Args)]
+pub struct Score {
+    /// A folder of true masks, or a dataset
+    #[arg(long, value_name = "DIR")]
+    pub truth: String,
+    /// A folder of predicted masks with the same names
+    #[arg(long, value_name = "DIR")]
+    pub prediction: String,
+    /// Leave out true masks without a prediction, as when scoring one fold
+    #[arg(long)]
+    pub only_predicted: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Bench {
+    /// Time forward, loss, backward and update on a random batch
+    Step(BenchStep),
+}
+
+#[derive(Args)]
+pub struct BenchStep {
+    /// The architecture
+    #[arg(long, value_name = "NAME")]
+    pub model: Architecture,
+    /// What to compute on
+    #[arg(long, default_value = "auto")]
+    pub device: Device,
+    /// The arithmetic
+    #[arg(long, default_value = "auto", value_parser = ["auto", "f32"])]
+    pub precision: String,
+    /// Samples in a step
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    pub batch: usize,
+    /// Rows and columns of a sample
+    #[arg(long, default_value = "224x224", value_parser = sides::<2>)]
+    pub size: [usize; 2],
+    /// Threads [default: all cores]
+    #[arg(long, value_name = "N", value_parser = count(1024))]
+    pub threads: Option<usize>,
+    /// Timed steps, after three that are not
+    #[arg(long, value_name = "N", default_value_t = 20, value_parser = count(1_000_000))]
+    pub steps: usize,
+}
+
+#[derive(Args)]
+pub struct Worker {
+    /// The coordinator's URL
+    #[arg(long, value_name = "URL")]
+    pub coordinator: String,
+    /// What messages call this worker
+    #[arg(long)]
+    pub name: String,
+    /// What to compute on
+    #[arg(long)]
+    pub device: Device,
+    /// Which GPU, if it computes on one
+    #[arg(long)]
+    pub gpu: usize,
+    /// Threads
+    #[arg(long, value_name = "N", value_parser = count(1024))]
+    pub threads: usize,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+impl Device {
+    pub fn wish(self) -> Option<DeviceKind> {
+        match self {
+            Self::Auto => None,
+            Self::Cpu => Some(DeviceKind::Cpu),
+            Self::Cuda => Some(DeviceKind::Cuda),
+        }
+    }
+}
+
+fn count(limit: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=limit)
+}
+
+fn sides<const N: usize>(text: &str) -> Result<[usize; N], String> {
+    let sides: Option<Vec<usize>> = text.split(['x', 'X']).map(|side| side.parse().ok()).collect();
+    let sides = sides.and_then(|sides| sides.try_into().ok());
+    sides.ok_or_else(|| format!("give {N} whole numbers, like {}", ["64"; N].join("x")))
+}

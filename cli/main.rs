@@ -1,0 +1,61 @@
+//! The `willis` command: arguments and printing.
+
+mod arguments;
+mod bench;
+mod data;
+mod output;
+mod progress;
+mod score;
+mod signals;
+mod train;
+mod worker;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use self::arguments::{Arguments, Bench, Command};
+use self::output::Output;
+use self::progress::Display;
+
+/// Training frees and allocates the same large buffers in every step. The system's allocator
+/// would hand them back to the kernel each time, and fault them in again.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// The shell's code for a command that Ctrl-C ended.
+const EXIT_INTERRUPTED: u8 = 130;
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let display = Display::start();
+    // These threads only move messages; computing happens on others.
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
+        let outcome = runtime.block_on(run(arguments, display));
+        // A worker that has lost its coordinator must not finish its step first.
+        runtime.shutdown_background();
+        outcome
+    });
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    eprintln!("error: {}", format!("{error:#}").trim_end());
+    if error.is::<willis_coordinator::Interrupted>() {
+        EXIT_INTERRUPTED.into()
+    } else {
+        ExitCode::FAILURE
+    }
+}
+
+async fn run(arguments: Arguments, display: Display) -> anyhow::Result<()> {
+    let output = if arguments.json { Output::Json } else { Output::Text };
+    match arguments.command {
+        Command::Demo(demo) => train::demo(demo, output, display).await,
+        Command::Train(train) => train::train(train, output, display).await,
+        Command::Phantom(phantom) => data::phantom(phantom, output).await,
+        Command::Inspect(inspect) => data::inspect(inspect, output).await,
+        Command::Score(score) => score::score(score, output).await,
+        Command::Bench(Bench::Step(step)) => bench::step(step, output),
+        Command::Worker(worker) => worker::work(worker).await,
+    }
+}

@@ -1,0 +1,160 @@
+//! `train` and `demo`.
+
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+use willis_coordinator::{LocalCluster, Report};
+use willis_dataset::phantom::Phantoms;
+use willis_dataset::{Layout, available_threads};
+use willis_engine::{DeviceKind, Hardware};
+use willis_store::Folder;
+use willis_study::{Model, Study, StudyFile};
+
+use crate::arguments::{Demo, Resources, Train};
+use crate::output::{Output, dice_table, table};
+use crate::progress::Display;
+
+const DEMO_STUDY: &str = include_str!("demo.toml");
+const DEMO_DATA: Phantoms =
+    Phantoms { layout: Layout::Isles, cases: 24, shape: Phantoms::DEFAULT_SHAPE, seed: 0 };
+
+pub async fn train(arguments: Train, output: Output, display: Display) -> anyhow::Result<()> {
+    let resolved = async { Study::resolve(&StudyFile::read(&arguments.study)?).await };
+    let study = resolved.await.with_context(|| arguments.study.display().to_string())?;
+    match arguments.store {
+        Some(store) if !arguments.dry_run => {
+            let store = Folder::open(&store).context("--store")?;
+            run(&study, &store, Machine::choose(&arguments.resources)?, output, display).await
+        }
+        _ => dry_run(&study, output).await,
+    }
+}
+
+pub async fn demo(arguments: Demo, output: Output, display: Display) -> anyhow::Result<()> {
+    let mut resources = Resources { workers: None, threads: None, device: arguments.device };
+    if Hardware::detect().choose(arguments.device.wish())? == DeviceKind::Cpu {
+        resources.workers = Some(2);
+    }
+    let store = match arguments.store {
+        Some(store) => store,
+        None => {
+            tempfile::Builder::new().prefix("willis-demo-").tempdir()?.keep().display().to_string()
+        }
+    };
+    let store = Folder::open(&store).context("--store")?;
+    // The study names its data relative to the store.
+    let file = StudyFile::parse(DEMO_STUDY, Path::new(&store.to_string()))?;
+    tracing::info!("writing {} synthetic scans to {}", DEMO_DATA.cases, file.data_address());
+    DEMO_DATA.write(&Folder::open(file.data_address())?).await?;
+    run(&Study::resolve(&file).await?, &store, Machine::choose(&resources)?, output, display).await
+}
+
+/// The workers that a study gets.
+struct Machine {
+    device: DeviceKind,
+    workers: usize,
+    threads: usize,
+}
+
+impl Machine {
+    fn choose(resources: &Resources) -> anyhow::Result<Self> {
+        let hardware = Hardware::detect();
+        let device = hardware.choose(resources.device.wish())?;
+        let on_gpus = device == DeviceKind::Cuda;
+        let workers = resources.workers.unwrap_or(if on_gpus { hardware.gpus } else { 1 });
+        ensure!(
+            !on_gpus || workers <= hardware.gpus,
+            "--workers {workers}, but each worker needs a GPU and CUDA finds {}",
+            hardware.gpus
+        );
+        let threads = resources.threads.unwrap_or((available_threads() / workers).max(1));
+        Ok(Self { device, workers, threads })
+    }
+}
+
+async fn run(
+    study: &Study,
+    store: &Folder,
+    machine: Machine,
+    output: Output,
+    display: Display,
+) -> anyhow::Result<()> {
+    let Machine { device, workers, threads } = machine;
+    tracing::info!("device: {device}; workers: {workers}; threads per worker: {threads}");
+    let willis =
+        std::env::current_exe().context("cannot find the willis program, to start workers")?;
+    let cluster = LocalCluster {
+        workers,
+        command: &|launch| crate::worker::command(&willis, launch, device, threads),
+        observer: display.observer(),
+        interrupt: crate::signals::interrupt()?,
+    };
+    let report = cluster.run(study, store).await?;
+    output.print(&report, || describe_report(&report))
+}
+
+fn describe_report(report: &Report) -> String {
+    let rows = report.runs.iter().flat_map(|run| {
+        report.labels.iter().map(|label| {
+            let cells = vec![
+                run.id.model.clone(),
+                run.id.fold.to_string(),
+                run.id.seed.to_string(),
+                label.name.clone(),
+            ];
+            (cells, &run.scores.dataset[&label.value])
+        })
+    });
+    let table = dice_table(&["model", "fold", "seed", "label"], rows);
+    format!("{table}\nThe report, with each run's weights and masks: {}", report.report)
+}
+
+async fn dry_run(study: &Study, output: Output) -> anyhow::Result<()> {
+    let runs = study.preview().await?;
+    let json = json!({ "study": study.name, "report": null, "models": study.models, "runs": runs });
+    output.print(&json, || {
+        let header = [
+            "model",
+            "fold",
+            "seed",
+            "training\ncases",
+            "validation\ncases",
+            "training\nslices",
+            "steps",
+            "samples\nseen",
+        ];
+        let rows = runs.iter().map(|run| {
+            let numbers = [
+                run.id.fold as u64,
+                run.id.seed,
+                run.training_cases as u64,
+                run.validation_cases as u64,
+                run.budget.training_slices as u64,
+                run.budget.steps,
+                run.budget.samples_seen,
+            ];
+            [run.id.model.clone()].into_iter().chain(numbers.map(|n| n.to_string())).collect()
+        });
+        study.models.iter().map(describe_model).collect::<String>() + &table(&header, 1, rows)
+    })
+}
+
+/// As it would stand in a study file.
+fn describe_model(model: &Model) -> String {
+    let mut text = format!("[[model]]\nname = {:?}\nseeds = {:?}\n", model.name, model.seeds);
+    if let Some(steps) = model.checkpoint_every {
+        text += &format!("checkpoint_every = {steps}\n");
+    }
+    for (key, value) in model.settings.by_key() {
+        text += &format!("{key} = {value}");
+        text += &match model.departures.iter().find(|departure| departure.key == key) {
+            Some(departure) if departure.reference.is_null() => {
+                "  # departs from the recipe\n".into()
+            }
+            Some(departure) => format!("  # departs from the recipe's {}\n", departure.reference),
+            None => "\n".to_owned(),
+        };
+    }
+    text + "\n"
+}

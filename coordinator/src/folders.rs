@@ -1,0 +1,194 @@
+//! Scoring any tool's masks against the truth.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{anyhow, bail, ensure};
+use futures::StreamExt;
+use serde::Serialize;
+use willis_dataset::{
+    Dataset, Mask, Problem, Problems, available_threads, cases_at_once, compute, is_hidden,
+};
+use willis_imaging::nifti_stem;
+use willis_scoring::{Overlap, Scores};
+use willis_store::Folder;
+
+/// What to do about a true mask that has no prediction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unpredicted {
+    /// It is an error: leaving out the cases that a tool failed on flatters it.
+    Refuse,
+    /// It is left out, as when the predictions are those of one fold.
+    Skip,
+}
+
+/// The scores of one folder against another.
+#[derive(Clone, Debug, Serialize)]
+pub struct FolderScores {
+    /// Every value but 0 in any mask.
+    pub labels: Vec<u16>,
+    /// For each of those.
+    #[serde(flatten)]
+    pub scores: Scores,
+    /// True masks that were left out for want of a prediction.
+    pub unpredicted: usize,
+    /// Masks that were read in a way that their user should know of.
+    pub notes: Vec<Problem>,
+}
+
+/// Pairs masks by name and scores them. `truth` may also be a dataset, whose masks go by the ids
+/// of their cases.
+pub async fn score_folders(
+    truth: &str,
+    prediction: &str,
+    unpredicted: Unpredicted,
+) -> anyhow::Result<FolderScores> {
+    let (truth, prediction) = tokio::try_join!(Masks::list(truth), Masks::list(prediction))?;
+    let mut problems = Problems::default();
+    for name in prediction.lacking_in(&truth) {
+        problems.0.push(Problem::new(name, format!("{} has no case of that name", truth.folder)));
+    }
+    let missing: Vec<_> = truth.lacking_in(&prediction).collect();
+    let refused = unpredicted == Unpredicted::Refuse && !missing.is_empty();
+    if refused {
+        problems.0.extend(missing.iter().map(|name| Problem::new(name, "it has no prediction")));
+    }
+
+    let compare = async |id: &String| {
+        let masks = tokio::join!(truth.read(id), prediction.read(id));
+        let mut problems = Problems::default();
+        match (problems.check(masks.0), problems.check(masks.1)) {
+            (Some(truth), Some(prediction)) => {
+                Ok((id.clone(), compute(move || Pair::compare(truth, prediction)).await?))
+            }
+            _ => Err(problems),
+        }
+    };
+    let paired = truth.files.keys().filter(|id| prediction.files.contains_key(*id));
+    let outcomes: Vec<_> = futures::stream::iter(paired)
+        .map(compare)
+        .buffered(cases_at_once(available_threads()))
+        .collect()
+        .await;
+    let pairs: BTreeMap<_, _> =
+        outcomes.into_iter().filter_map(|outcome| problems.check(outcome)).collect();
+    problems.into_result().map_err(|problems| {
+        let hint =
+            if refused { "\nTo score only the predicted cases, add --only-predicted." } else { "" };
+        anyhow!("these masks cannot be scored:{problems}{hint}")
+    })?;
+
+    let (labels, notes) = settle_labels(&pairs)?;
+    let overlaps = pairs.into_iter().map(|(id, pair)| (id, pair.overlap)).collect();
+    Ok(FolderScores {
+        scores: Scores::new(&labels, &overlaps),
+        labels,
+        unpredicted: missing.len(),
+        notes,
+    })
+}
+
+/// The labels of all masks, provided that they mean the same in each.
+fn settle_labels(pairs: &BTreeMap<String, Pair>) -> anyhow::Result<(Vec<u16>, Vec<Problem>)> {
+    let [truth, predicted] = [0, 1].map(|side| -> BTreeSet<u16> {
+        pairs.values().flat_map(|pair| &pair.labels[side]).copied().collect()
+    });
+    ensure!(
+        truth.is_empty() || predicted.is_empty() || !truth.is_disjoint(&predicted),
+        "the true masks have the labels {truth:?}, but the predictions {predicted:?}; renumber one side"
+    );
+    let mut labels: Vec<_> = truth.union(&predicted).copied().collect();
+    if labels.is_empty() {
+        labels.push(1);
+    }
+    let notes: Vec<_> = pairs.values().flat_map(|pair| pair.notes.clone()).collect();
+    if let Some(note) = notes.first().filter(|_| labels != [1]) {
+        bail!(
+            "{note}, but other masks make the labels {labels:?}; give it the label that is meant"
+        );
+    }
+    Ok((labels, notes))
+}
+
+/// A folder's masks, by case id.
+struct Masks {
+    folder: Folder,
+    files: BTreeMap<String, String>,
+}
+
+impl Masks {
+    async fn list(address: &str) -> anyhow::Result<Self> {
+        let folder = Folder::open(address)?;
+        let names = folder.list("").await?;
+        let mut files = BTreeMap::new();
+        // nnU-Net leaves a dataset.json beside its predictions, which is no dataset's description.
+        let is_flat = names
+            .iter()
+            .all(|name| !name.contains('/') || is_hidden(name) || nifti_stem(name).is_none());
+        if !is_flat && let Some(dataset) = Dataset::recognise(&folder, &names).await? {
+            dataset
+                .layout_problems()
+                .into_result()
+                .map_err(|problems| anyhow!("{folder} is incomplete:{problems}"))?;
+            files.extend(dataset.cases.into_iter().map(|case| (case.id, case.mask)));
+        } else {
+            for name in names.iter().filter(|name| !name.contains('/') && !is_hidden(name)) {
+                if let Some(id) = nifti_stem(name)
+                    && let Some(other) = files.insert(id.to_owned(), name.clone())
+                {
+                    bail!("{folder} holds both {other} and {name}; keep one of them");
+                }
+            }
+        }
+        ensure!(!files.is_empty(), "{folder} does not exist or holds no .nii or .nii.gz files");
+        Ok(Self { folder, files })
+    }
+
+    /// The addresses of the masks that `other` has no counterpart of.
+    fn lacking_in(&self, other: &Self) -> impl Iterator<Item = String> {
+        let unmatched = self.files.iter().filter(|(id, _)| !other.files.contains_key(*id));
+        unmatched.map(|(_, name)| self.folder.address(name))
+    }
+
+    async fn read(&self, id: &str) -> Result<(String, Mask), Problem> {
+        let address = self.folder.address(&self.files[id]);
+        let bytes = self
+            .folder
+            .read(&self.files[id])
+            .await
+            .map_err(|error| Problem::new(&address, error))?;
+        compute(move || {
+            let mut mask = Mask::decode(&address, &bytes)?;
+            // What image tools save for "true".
+            if mask.labels.present == [255] {
+                mask.labels.make_binary();
+            }
+            Ok((address, mask))
+        })
+        .await
+    }
+}
+
+/// What is kept of a compared case.
+struct Pair {
+    overlap: Overlap,
+    /// Of the truth and of the prediction.
+    labels: [Vec<u16>; 2],
+    notes: Vec<Problem>,
+}
+
+impl Pair {
+    fn compare(truth: (String, Mask), prediction: (String, Mask)) -> Result<Self, Problem> {
+        let grid = truth.1.geometry.grid();
+        prediction.1.geometry.grid().check_same(grid).map_err(|error| {
+            Problem::new(&prediction.0, format!("it is not on the grid of {}: {error}", truth.0))
+        })?;
+        let note = |(address, mask): &(String, Mask)| {
+            Some(Problem::read_as_one(address, mask.labels.read_as_one?))
+        };
+        Ok(Self {
+            overlap: Overlap::count(grid, &truth.1.labels.voxels, &prediction.1.labels.voxels),
+            notes: [&truth, &prediction].into_iter().filter_map(note).collect(),
+            labels: [truth.1.labels.present, prediction.1.labels.present],
+        })
+    }
+}

@@ -1,0 +1,204 @@
+//! Seeing one run through with a gang of workers.
+
+use anyhow::{Context, anyhow, bail, ensure};
+use futures::FutureExt;
+use futures::future::select_all;
+use willis_dataset::Dataset;
+use willis_proto::worker_message::Body;
+use willis_proto::{Checkpoint, StartRun, StopRun, order};
+use willis_store::Object;
+use willis_study::RunSpec;
+
+use crate::evaluation::Evaluation;
+use crate::halt::Halt;
+use crate::records::{Bundle, RunRecords, RunResult, SavedCheckpoint};
+use crate::server::Worker;
+use crate::{Observer, Progress, schedule};
+
+/// A run that is about to get its gang.
+pub(crate) struct Attempt<'a> {
+    pub run: RunSpec,
+    pub checkpoint_every: Option<u64>,
+    pub dataset: &'a Dataset,
+    pub records: RunRecords,
+    pub observer: &'a Observer,
+    pub halt: &'a Halt,
+}
+
+/// What the members have reported so far.
+struct Gathered<'a> {
+    start_step: Option<u64>,
+    /// Of the newest checkpoint that is known to be good.
+    saved_step: u64,
+    weights: Option<Object>,
+    evaluation: Evaluation<'a>,
+    /// The first, with the name of the member that reported it.
+    interruption: Option<String>,
+}
+
+impl Attempt<'_> {
+    /// Returns when every member has left the run. `None` if it did not finish; the study is then
+    /// halted.
+    pub async fn carry_out(self, members: &mut [Worker]) -> Option<RunResult> {
+        let outcome = async {
+            self.start(members).await?;
+            let gathered = self.supervise(members).await;
+            match gathered.interruption {
+                _ if self.halt.is_halted() => Ok(None),
+                Some(reason) => Err(anyhow!("{reason}; run the same command again to resume")),
+                None => self.commit(gathered, members.len()).await.map(Some),
+            }
+        };
+        let outcome = outcome.await;
+        (self.observer)(Progress::Ended { run: &self.run.id });
+        outcome.unwrap_or_else(|error| {
+            self.fail(error);
+            None
+        })
+    }
+
+    fn fail(&self, error: anyhow::Error) {
+        self.halt.fail(error.context(self.run.id.to_string()));
+    }
+
+    async fn start(&self, members: &[Worker]) -> anyhow::Result<()> {
+        let on_the_wire = |saved: SavedCheckpoint| Checkpoint {
+            step: saved.step,
+            object: Some(saved.object.into()),
+        };
+        let common = StartRun {
+            run_json: serde_json::to_vec(&self.run)?,
+            ring_addresses: members
+                .iter()
+                .map(|member| member.hello.ring_address.clone())
+                .collect(),
+            ring_secret: crate::secret()?,
+            checkpoints: self.records.checkpoints().await?.into_iter().map(on_the_wire).collect(),
+            checkpoint_prefix: self.records.checkpoint_prefix(),
+            checkpoint_every: self.checkpoint_every,
+            weights_name: self.records.weights_name(),
+            ..StartRun::default()
+        };
+        for (rank, slots) in
+            schedule::slots(self.run.settings.batch, members.len()).into_iter().enumerate()
+        {
+            let cases = schedule::predictions(self.run.validation.len(), members.len(), rank);
+            members[rank].send(order::Body::StartRun(StartRun {
+                rank: rank as u32,
+                first_slot: slots.start as u32,
+                end_slot: slots.end as u32,
+                predict: cases.map(|case| case as u32).collect(),
+                ..common.clone()
+            }));
+        }
+        Ok(())
+    }
+
+    /// Listens until each member has ended, failed or vanished. After anything goes wrong the
+    /// members are stopped but still heard, because the leader then saves a last checkpoint.
+    async fn supervise(&self, members: &mut [Worker]) -> Gathered<'_> {
+        let evaluation = Evaluation::new(self.dataset, &self.records, &self.run.validation);
+        let mut gathered = Gathered {
+            start_step: None,
+            saved_step: 0,
+            weights: None,
+            evaluation,
+            interruption: None,
+        };
+        let (mut active, mut stopped): (Vec<_>, _) = (members.iter_mut().collect(), false);
+        while !active.is_empty() {
+            if !stopped && (self.halt.is_halted() || gathered.interruption.is_some()) {
+                active.iter().for_each(|member| member.send(order::Body::StopRun(StopRun {})));
+                stopped = true;
+            }
+            let (message, index) = tokio::select! {
+                (message, index, _) = select_all(active.iter_mut().map(|member| member.receive().boxed())) => {
+                    (message, index)
+                }
+                () = self.halt.halted(), if !stopped => continue,
+            };
+            match message {
+                Ok(Body::RunEnded(ended)) => {
+                    let name = &active.remove(index).hello.name;
+                    let own = ended.interruption.map(|reason| format!("{name} left: {reason}"));
+                    gathered.interruption = gathered.interruption.take().or(own);
+                }
+                Ok(body) => {
+                    self.take(body, &mut gathered).await.unwrap_or_else(|error| self.fail(error))
+                }
+                Err(error) => {
+                    active.remove(index);
+                    self.fail(error);
+                }
+            }
+        }
+        gathered
+    }
+
+    async fn take(&self, body: Body, gathered: &mut Gathered<'_>) -> anyhow::Result<()> {
+        let RunSpec { id: run, steps, settings, validation, .. } = &self.run;
+        match body {
+            Body::RunStarted(started) => match gathered.start_step {
+                Some(step) => {
+                    ensure!(step == started.step, "its workers restored different checkpoints")
+                }
+                None => {
+                    let step = started.step;
+                    (gathered.start_step, gathered.saved_step) = (Some(step), step);
+                    (self.observer)(Progress::Started {
+                        run,
+                        step,
+                        steps: *steps,
+                        batch: settings.batch,
+                    });
+                }
+            },
+            Body::StepTaken(taken) => {
+                (self.observer)(Progress::Stepped { run, step: taken.step, loss: taken.loss })
+            }
+            Body::CheckpointSaved(Checkpoint { step, object: Some(object) }) => {
+                let checkpoint = SavedCheckpoint { step, object: object.into() };
+                self.records.commit_checkpoint(&checkpoint, gathered.saved_step).await?;
+                gathered.saved_step = step;
+                if self.halt.is_halted() {
+                    tracing::info!("{run}: saved at step {step}");
+                }
+            }
+            Body::WeightsSaved(object) => gathered.weights = Some(object.into()),
+            Body::MaskChunk(_) if self.halt.is_halted() => {}
+            Body::MaskChunk(chunk) => {
+                gathered.evaluation.receive(chunk).await?;
+                let done = gathered.evaluation.scored_count();
+                (self.observer)(Progress::Scored { run, done, total: validation.len() });
+            }
+            _ => bail!("a worker answered out of turn"),
+        }
+        Ok(())
+    }
+
+    async fn commit(&self, gathered: Gathered<'_>, members: usize) -> anyhow::Result<RunResult> {
+        let Self { run, records, .. } = self;
+        let (scores, masks) = gathered.evaluation.finish()?;
+        let weights = gathered.weights.context("its leader stored no weights")?;
+        let bundle = Bundle {
+            run: &run.id,
+            network: &run.network,
+            settings: &run.settings,
+            labels: &self.dataset.labels,
+            weights: weights.clone(),
+        };
+        records.commit_bundle(bundle).await?;
+        let slots = schedule::slots(run.settings.batch, members);
+        let result = RunResult {
+            steps: run.steps,
+            resumed_from: gathered.start_step.filter(|&step| step > 0),
+            slots_per_worker: slots.iter().map(ExactSizeIterator::len).collect(),
+            bundle: records.bundle_folder(),
+            weights,
+            predictions: records.predictions_folder(),
+            masks,
+            scores,
+        };
+        Ok(records.commit_result(result).await?)
+    }
+}

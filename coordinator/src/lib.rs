@@ -1,0 +1,28 @@
+//! The coordinator: it deals cases and runs to workers, commits what they store, and scores their
+//! predictions. It is never part of a training step, and does not depend on Burn.
+
+mod conduct;
+mod evaluation;
+mod folders;
+mod gang;
+mod halt;
+mod local;
+mod preparation;
+mod progress;
+mod records;
+mod report;
+mod schedule;
+mod server;
+
+pub use self::folders::{FolderScores, Unpredicted, score_folders};
+pub use self::halt::Interrupted;
+pub use self::local::{LocalCluster, WorkerLaunch};
+pub use self::progress::{Observer, Progress};
+pub use self::report::{Report, RunReport};
+
+/// A value that nobody else can guess.
+fn secret() -> anyhow::Result<String> {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes).map_err(|error| anyhow::anyhow!("no randomness: {error}"))?;
+    Ok(willis_store::Digest::of(&bytes).to_string())
+}

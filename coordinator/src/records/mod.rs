@@ -1,0 +1,62 @@
+//! A study's folder in the store. `docs/store.md` describes the layout.
+
+mod definition;
+mod run;
+
+use std::time::Duration;
+
+use willis_store::{Created, Folder};
+use willis_study::RunId;
+
+pub(crate) use self::definition::check_or_record;
+pub(crate) use self::run::{Bundle, RunRecords, RunResult, SavedCheckpoint};
+
+/// How often a coordinator looks for a successor.
+const SUCCESSION_POLL: Duration = Duration::from_secs(2);
+
+fn study_folder(name: &str) -> String {
+    format!("studies/{name}")
+}
+
+/// One coordinator's turn at a study. Whatever it stores carries the term's number, so that no
+/// two coordinators ever write one name.
+pub(crate) struct Term {
+    store: Folder,
+    folder: String,
+    number: u64,
+}
+
+impl Term {
+    /// Takes the study over from any coordinator that is still at work on it.
+    pub async fn claim(store: &Folder, study: &str) -> anyhow::Result<Self> {
+        let folder = study_folder(study);
+        let earlier = store.list(&format!("{folder}/terms")).await?.len() as u64;
+        let mut term = Self { store: store.clone(), folder, number: earlier + 1 };
+        let claim = serde_json::json!({ "version": env!("CARGO_PKG_VERSION") });
+        while store.commit(&term.claim_name(term.number), &claim).await? == Created::Earlier {
+            term.number += 1;
+        }
+        Ok(term)
+    }
+
+    /// Returns once another coordinator has claimed the study.
+    pub async fn superseded(&self) {
+        // An outage shows in the writes that matter.
+        while self.store.read(&self.claim_name(self.number + 1)).await.is_err() {
+            tokio::time::sleep(SUCCESSION_POLL).await;
+        }
+    }
+
+    fn claim_name(&self, number: u64) -> String {
+        format!("{}/terms/{number}.json", self.folder)
+    }
+
+    pub fn run(&self, RunId { model, fold, seed }: &RunId) -> RunRecords {
+        let folder = format!("{}/runs/{model}/fold-{fold}/seed-{seed}", self.folder);
+        RunRecords::new(self.store.clone(), folder, self.number)
+    }
+
+    pub fn report_name(&self) -> String {
+        format!("{}/reports/term-{}.json", self.folder, self.number)
+    }
+}

@@ -1,0 +1,94 @@
+//! Medical Segmentation Decathlon tasks, whose `dataset.json` lists the cases.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, ensure};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use willis_imaging::nifti_stem;
+use willis_store::Folder;
+
+use super::{Case, Dataset, Label, Layout};
+use crate::{Problem, Source};
+
+pub(super) const DESCRIPTION: &str = "dataset.json";
+/// Prepared cases keep a class in one byte.
+const MAX_LABELS: usize = u8::MAX as usize;
+
+#[derive(Deserialize)]
+struct Description {
+    /// By the index along the images' fourth axis.
+    modality: BTreeMap<usize, String>,
+    labels: BTreeMap<u16, String>,
+    training: Vec<Pair>,
+    #[serde(default)]
+    test: Vec<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+struct Pair {
+    image: String,
+    label: String,
+}
+
+/// `names` is sorted.
+pub(super) fn recognise(folder: &Folder, json: &[u8], names: &[&str]) -> anyhow::Result<Dataset> {
+    let description: Description = crate::parse_json(json)
+        .context("not a Decathlon description with \"modality\", \"labels\" and \"training\"")?;
+    let labels: Vec<_> = (description.labels.into_iter())
+        .filter(|&(value, _)| value != 0)
+        .map(|(value, name)| Label { value, name })
+        .collect();
+    ensure!(
+        (1..=MAX_LABELS).contains(&labels.len()),
+        "\"labels\" names {} labels besides the background; 1 to {MAX_LABELS} are possible",
+        labels.len()
+    );
+    let channels: Vec<String> = description.modality.values().cloned().collect();
+    let distinct: BTreeSet<_> = channels.iter().map(|name| name.to_ascii_lowercase()).collect();
+    ensure!(
+        !channels.is_empty()
+            && distinct.len() == channels.len()
+            && description.modality.keys().copied().eq(0..channels.len()),
+        "\"modality\" must give distinct names to channels numbered from 0; found {:?}",
+        description.modality
+    );
+
+    let (mut cases, mut problems, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
+    for pair in &description.training {
+        let [image, mask] = [&pair.image, &pair.label].map(|path| relative(path));
+        let file_name = image.rsplit('/').next().unwrap_or_default();
+        let id = nifti_stem(file_name).with_context(|| format!("{image:?} is not a NIfTI file"))?;
+        ensure!(seen.insert(id.to_owned()), "\"training\" lists case {id} twice");
+
+        let missing: Vec<_> = ([&image, &mask].into_iter())
+            .filter(|name| names.binary_search(&name.as_str()).is_err())
+            .map(|name| {
+                Problem::new(folder.address(name), "dataset.json lists it, but it is missing")
+            })
+            .collect();
+        if missing.is_empty() {
+            let source = |frame| Source { file: image.clone(), frame, frames: channels.len() };
+            let images = channels.iter().cloned().zip((0..).map(source)).collect();
+            cases.push(Case { id: id.into(), subject: id.into(), images, mask });
+        }
+        problems.extend(missing.into_iter().map(|problem| (id.to_owned(), problem)));
+    }
+    Ok(Dataset {
+        folder: folder.clone(),
+        layout: Layout::Decathlon,
+        default_channels: channels.clone(),
+        channels,
+        labels,
+        cases,
+        problems,
+        unlabelled: description.test.len(),
+        hidden_files: 0,
+    })
+}
+
+/// Copies in use write `./imagesTr/a.nii.gz`, `/imagesTr/a.nii.gz` or `.\imagesTr\a.nii.gz`.
+fn relative(path: &str) -> String {
+    let parts = path.split(['/', '\\']).filter(|part| !matches!(*part, "" | "."));
+    parts.collect::<Vec<_>>().join("/")
+}

@@ -1,0 +1,199 @@
+//! Recognising a dataset from the names of its files.
+
+mod bids;
+mod decathlon;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, bail, ensure};
+use serde::{Deserialize, Serialize};
+use willis_store::Folder;
+
+use crate::slices::Plane;
+use crate::{CaseFiles, Problem, Problems, Source};
+
+/// A run's assignment lists its cases, and a worker maps each into memory; Linux allows a
+/// process 65,530 mappings by default.
+const MAX_CASES: usize = 50_000;
+
+/// How a public dataset arranges its files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Layout {
+    /// ISLES 2022.
+    Isles,
+    /// ATLAS v2.0.
+    Atlas,
+    /// A task of the Medical Segmentation Decathlon.
+    Decathlon,
+}
+
+impl Layout {
+    /// The planes that the stroke paper slices this kind of dataset in.
+    pub fn default_planes(self) -> Vec<Plane> {
+        match self {
+            Self::Isles => Plane::ALL.into(),
+            Self::Atlas | Self::Decathlon => vec![Plane::Axial],
+        }
+    }
+}
+
+impl FromStr for Layout {
+    type Err = serde::de::value::Error;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(serde::de::value::StrDeserializer::new(name))
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+/// A structure that masks mark.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Label {
+    /// Its value in masks; never 0.
+    pub value: u16,
+    /// The dataset's name for it.
+    pub name: String,
+}
+
+/// One scan with its mask. File names are relative to the dataset's folder.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Case {
+    /// Unique, and usable as a file name.
+    pub id: String,
+    /// The person, who may have several cases.
+    pub subject: String,
+    /// By channel name.
+    pub images: BTreeMap<String, Source>,
+    /// The mask's file.
+    pub mask: String,
+}
+
+/// The cases of a folder or bucket. No scan has been read yet.
+#[derive(Clone)]
+pub struct Dataset {
+    /// Where the files are.
+    pub folder: Folder,
+    /// How they are arranged.
+    pub layout: Layout,
+    /// Every channel that a case may have.
+    pub channels: Vec<String>,
+    /// Those that are used unless a study names others.
+    pub default_channels: Vec<String>,
+    /// Ascending by value. Class `n` of a network is label `n - 1` of this list.
+    pub labels: Vec<Label>,
+    /// The labelled cases, sorted by id.
+    pub cases: Vec<Case>,
+    /// Files that belong to the dataset but cannot be used, by the id of their case.
+    problems: Vec<(String, Problem)>,
+    /// Scans of a test set, which have no masks and are left out.
+    pub unlabelled: usize,
+    /// Files like macOS's `._scan.nii.gz`, which are left out.
+    pub hidden_files: usize,
+}
+
+/// Whether a file, or a folder on the way to it, is one that file managers do not show.
+pub fn is_hidden(name: &str) -> bool {
+    name.split('/').any(|part| part.starts_with('.') || part == "__MACOSX")
+}
+
+impl Dataset {
+    /// Lists a folder or bucket and recognises its layout.
+    pub async fn open(address: &str) -> anyhow::Result<Self> {
+        let folder = Folder::open(address)?;
+        let files = folder.list("").await?;
+        ensure!(!files.is_empty(), "{folder} does not exist or holds no files");
+        Self::recognise(&folder, &files).await?.with_context(|| {
+            let hint = match files.iter().find(|name| name.ends_with("/dataset.json")) {
+                Some(nested) => format!("did you mean the folder of {}?", folder.address(nested)),
+                None => "expected ISLES 2022 (sub-*_dwi.nii.gz and sub-*_msk.nii.gz), ATLAS v2.0 \
+                         (sub-*_T1w.nii.gz and sub-*_mask.nii.gz) or a Decathlon task (dataset.json)"
+                    .into(),
+            };
+            format!("{folder} is not a dataset in a known layout; {hint}")
+        })
+    }
+
+    /// As [`Self::open`], given the folder's listing; `None` if it is in no known layout.
+    pub async fn recognise(folder: &Folder, files: &[String]) -> anyhow::Result<Option<Self>> {
+        let visible: Vec<&str> =
+            files.iter().map(String::as_str).filter(|name| !is_hidden(name)).collect();
+        let found = if visible.contains(&decathlon::DESCRIPTION) {
+            let description = folder.read(decathlon::DESCRIPTION).await?;
+            let dataset = decathlon::recognise(folder, &description, &visible);
+            Some(dataset.with_context(|| folder.address(decathlon::DESCRIPTION))?)
+        } else {
+            bids::recognise(folder, &visible)
+        };
+        let Some(mut dataset) = found else { return Ok(None) };
+        let count = dataset.cases.len();
+        ensure!(count <= MAX_CASES, "{folder} has {count} cases; the limit is {MAX_CASES}");
+        dataset.cases.sort_by(|a, b| a.id.cmp(&b.id));
+        dataset.hidden_files = files.len() - visible.len();
+        Ok(Some(dataset))
+    }
+
+    /// The case with this id.
+    pub fn case(&self, id: &str) -> Option<&Case> {
+        let index = self.cases.binary_search_by(|case| case.id.as_str().cmp(id)).ok()?;
+        Some(&self.cases[index])
+    }
+
+    /// Leaves out the named cases or subjects, and their problems.
+    pub fn exclude(&mut self, names: &[String]) -> anyhow::Result<()> {
+        let matches = |name: &String, case: &Case| *name == case.id || *name == case.subject;
+        for name in names {
+            let known = self.cases.iter().any(|case| matches(name, case))
+                || self.problems.iter().any(|(id, _)| id == name);
+            ensure!(known, "{} has no case or subject {name:?}", self.folder);
+        }
+        self.cases.retain(|case| !names.iter().any(|name| matches(name, case)));
+        self.problems.retain(|(id, _)| !names.contains(id));
+        Ok(())
+    }
+
+    /// The dataset's own spelling of these channels.
+    pub fn find_channels(&self, names: &[String]) -> anyhow::Result<Vec<String>> {
+        let find = |name: &String| match self
+            .channels
+            .iter()
+            .find(|channel| channel.eq_ignore_ascii_case(name))
+        {
+            Some(channel) => Ok(channel.clone()),
+            None => bail!("the dataset has no channel {name:?}; it has {:?}", self.channels),
+        };
+        names.iter().map(find).collect()
+    }
+
+    /// The files that make up a case with these channels.
+    pub fn files(&self, case: &Case, channels: &[String]) -> Result<CaseFiles, Problem> {
+        let source = |channel: &String| {
+            case.images.get(channel).cloned().ok_or_else(|| {
+                let message = format!("case {} has this mask but no {channel} image", case.id);
+                Problem::new(self.folder.address(&case.mask), message)
+            })
+        };
+        Ok(CaseFiles {
+            images: channels.iter().map(source).collect::<Result<_, _>>()?,
+            mask: case.mask.clone(),
+            labels: self.label_values(),
+        })
+    }
+
+    /// The problems that show without reading any scan.
+    pub fn layout_problems(&self) -> Problems {
+        Problems(self.problems.iter().map(|(_, problem)| problem.clone()).collect())
+    }
+
+    /// The labels' values, ascending.
+    pub fn label_values(&self) -> Vec<u16> {
+        self.labels.iter().map(|label| label.value).collect()
+    }
+}

@@ -1,0 +1,115 @@
+//! Cutting a slice out of a case at the network's size. Augmentation and resizing are one
+//! interpolation, so the image is blurred only once.
+
+use super::{Slice, Warp};
+use crate::CaseVoxels;
+
+/// A network's input and its target.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sample {
+    /// Row, column, channel.
+    pub image: Vec<f32>,
+    /// Row, column.
+    pub classes: Vec<u8>,
+}
+
+/// The four pixels around a point, and their weights. Pixel centres are aligned as in PyTorch's
+/// `align_corners=False`, and beyond the edge the outermost pixels repeat.
+#[derive(Clone, Copy, Debug)]
+pub struct Bilinear {
+    /// Per axis, the pixels before and after the point.
+    sides: [[usize; 2]; 2],
+    /// Per axis, how far the point lies towards the second.
+    fractions: [f32; 2],
+}
+
+impl Bilinear {
+    /// Around the point of an image of size `source` that `warp` shows at `pixel` of an image of
+    /// size `target`.
+    #[inline]
+    pub fn new(pixel: [usize; 2], target: [usize; 2], warp: &Warp, source: [usize; 2]) -> Self {
+        let point = warp.apply([0, 1].map(|i| (pixel[i] as f64 + 0.5) / target[i] as f64 - 0.5));
+        let last = source.map(|side| side - 1);
+        let at =
+            [0, 1].map(|i| ((point[i] + 0.5) * source[i] as f64 - 0.5).clamp(0.0, last[i] as f64));
+        let before = at.map(|at| at as usize);
+        Self {
+            sides: [0, 1].map(|i| [before[i], (before[i] + 1).min(last[i])]),
+            fractions: [0, 1].map(|i| (at[i] - before[i] as f64) as f32),
+        }
+    }
+
+    /// The value at the point, given those at pixels.
+    #[inline]
+    pub fn interpolate(&self, value: impl Fn([usize; 2]) -> f32) -> f32 {
+        let blend = |[a, b]: [f32; 2], fraction: f32| a + (b - a) * fraction;
+        let along =
+            |row| blend(self.sides[1].map(|column| value([row, column])), self.fractions[1]);
+        blend(self.sides[0].map(along), self.fractions[0])
+    }
+
+    fn nearest(&self) -> [usize; 2] {
+        [0, 1].map(|i| self.sides[i][usize::from(self.fractions[i] >= 0.5)])
+    }
+}
+
+/// The slice seen through `warp` at `size`: bilinear for the image, nearest for the classes.
+pub fn sample(case: &CaseVoxels, slice: Slice, warp: &Warp, size: [usize; 2]) -> Sample {
+    let (channels, classes): (Vec<_>, _) = (case.channels().collect(), case.classes());
+    let pixels = size[0] * size[1];
+    let mut sample = Sample {
+        image: Vec::with_capacity(pixels * channels.len()),
+        classes: Vec::with_capacity(pixels),
+    };
+    for row in 0..size[0] {
+        for column in 0..size[1] {
+            let around = Bilinear::new([row, column], size, warp, slice.size);
+            for channel in &channels {
+                sample.image.push(around.interpolate(|pixel| channel[slice.voxel(pixel)]));
+            }
+            sample.classes.push(classes[slice.voxel(around.nearest())]);
+        }
+    }
+    sample
+}
+
+#[cfg(test)]
+mod tests {
+    use willis_random::Key;
+
+    use super::*;
+    use crate::slices::{Augmentation, Plane};
+
+    #[test]
+    fn resizing_matches_pytorch() {
+        let case = CaseVoxels::new([2, 2, 1], &[vec![0., 4., 8., 12.]], vec![0, 1, 2, 0]);
+        let resized = sample(&case, Plane::Axial.slice(case.shape(), 0), &Warp::IDENTITY, [2, 4]);
+        // F.interpolate(torch.tensor([[[[0., 4], [8, 12]]]]), (2, 4), mode="bilinear")
+        assert_eq!(resized.image, [0., 1., 3., 4., 8., 9., 11., 12.]);
+        assert_eq!(resized.classes, [0, 0, 1, 1, 2, 2, 0, 0]);
+    }
+
+    #[test]
+    fn classes_move_with_the_image() {
+        let shape = [9, 12, 7];
+        let classes: Vec<u8> =
+            (0..756).map(|i| u8::from(i % 9 > 3 && i / 9 % 12 > 4 && i > 300)).collect();
+        let image: Vec<f32> = classes.iter().map(|&class| class.into()).collect();
+        let case = CaseVoxels::new(shape, &[image], classes);
+        let augmentation = Augmentation {
+            probability: 1.0,
+            rotation: 40.0,
+            scale: [0.5, 2.0],
+            shear: 16.0,
+            translation: 0.2,
+            flips: true,
+        };
+        for (seed, plane) in (0..60).zip(Plane::ALL.into_iter().cycle()) {
+            let warp = augmentation.warp(Key::new(seed));
+            let Sample { image, classes } = sample(&case, plane.slice(shape, 6), &warp, [16, 20]);
+            // The nearest of four pixels has at least a quarter of the weight.
+            let agree = |(value, &class): (&f32, &u8)| (value - f32::from(class)).abs() <= 0.75;
+            assert!(image.iter().zip(&classes).all(agree) && classes.contains(&1), "seed {seed}");
+        }
+    }
+}

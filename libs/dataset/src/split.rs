@@ -1,0 +1,146 @@
+//! Dividing cases into folds, with no subject on both sides.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::Case;
+
+/// nnU-Net's, so that a dataset with one case per subject gets the folds that nnU-Net gives it.
+const SHUFFLE_SEED: u32 = 12345;
+
+/// The case ids on each side of a fold, sorted. The names are those of `splits_final.json`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fold {
+    /// Trained on.
+    pub train: Vec<String>,
+    /// Scored.
+    pub val: Vec<String>,
+}
+
+/// Shuffles the subjects and cuts them into `count` groups, each of which validates one fold.
+pub fn by_subject(cases: &[Case], count: usize) -> anyhow::Result<Vec<Fold>> {
+    let subjects: BTreeSet<&str> = cases.iter().map(|case| case.subject.as_str()).collect();
+    let mut subjects: Vec<_> = subjects.into_iter().collect();
+    ensure!(count >= 2, "folds = {count}, but at least 2 are needed; `run = [0]` trains only one");
+    ensure!(
+        count <= subjects.len(),
+        "folds = {count}, but each fold needs a subject and the dataset has {}",
+        subjects.len()
+    );
+    shuffle_as_numpy(&mut subjects);
+
+    let mut rest = &subjects[..];
+    let folds = (0..count).map(|fold| {
+        let held_out;
+        (held_out, rest) = rest.split_at(rest.len().div_ceil(count - fold));
+        let held_out: BTreeSet<_> = held_out.iter().copied().collect();
+        let ids = |validates: bool| {
+            let side = cases.iter().filter(|case| held_out.contains(&*case.subject) == validates);
+            side.map(|case| case.id.clone()).collect()
+        };
+        Fold { train: ids(false), val: ids(true) }
+    });
+    Ok(folds.collect())
+}
+
+/// The shuffle of NumPy's `RandomState`, which scikit-learn's `KFold` uses.
+fn shuffle_as_numpy<T>(items: &mut [T]) {
+    let mut generator = rand_mt::Mt::new(SHUFFLE_SEED);
+    for last in (1..items.len()).rev() {
+        let mask = (last + 1).next_power_of_two() - 1;
+        let mut draws = std::iter::repeat_with(|| generator.next_u32() as usize & mask);
+        items.swap(last, draws.find(|&draw| draw <= last).expect("the draws never end"));
+    }
+}
+
+/// Reads nnU-Net's `splits_final.json`. Names for which `is_excluded` holds are dropped.
+pub fn from_json(
+    json: &[u8],
+    cases: &[Case],
+    is_excluded: impl Fn(&str) -> bool,
+) -> anyhow::Result<Vec<Fold>> {
+    let mut folds: Vec<Fold> =
+        crate::parse_json(json).context("not a list of {\"train\": [...], \"val\": [...]}")?;
+    ensure!(!folds.is_empty(), "it lists no folds");
+    let subjects: BTreeMap<_, _> = cases.iter().map(|case| (&*case.id, &*case.subject)).collect();
+    for (index, fold) in folds.iter_mut().enumerate() {
+        for side in [&mut fold.train, &mut fold.val] {
+            side.retain(|id| !is_excluded(id));
+            side.sort();
+        }
+        check(fold, &subjects).with_context(|| format!("fold {index}"))?;
+    }
+    Ok(folds)
+}
+
+fn check(fold: &Fold, subjects: &BTreeMap<&str, &str>) -> anyhow::Result<()> {
+    let subjects_of = |side: &str, ids: &[String]| {
+        ensure!(!ids.is_empty(), "\"{side}\" has no cases");
+        if let Some(pair) = ids.windows(2).find(|pair| pair[0] == pair[1]) {
+            bail!("\"{side}\" lists {} twice", pair[0]);
+        }
+        let subject = |id: &String| {
+            subjects.get(id.as_str()).copied().with_context(|| {
+                let example = subjects.keys().next().unwrap_or(&"");
+                format!("the dataset has no case {id:?}; its cases are named like {example:?}")
+            })
+        };
+        ids.iter().map(subject).collect::<anyhow::Result<BTreeSet<_>>>()
+    };
+    let (train, val) = (subjects_of("train", &fold.train)?, subjects_of("val", &fold.val)?);
+    let both: Vec<_> = train.intersection(&val).collect();
+    ensure!(both.is_empty(), "subjects {both:?} are in both \"train\" and \"val\"");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cases(subjects: usize, visits: impl Fn(usize) -> usize) -> Vec<Case> {
+        let case = |subject, visit| Case {
+            id: format!("{subject:02}-{visit}"),
+            subject: format!("{subject:02}"),
+            images: BTreeMap::new(),
+            mask: String::new(),
+        };
+        (0..subjects).flat_map(|s| (0..visits(s)).map(move |visit| case(s, visit))).collect()
+    }
+
+    #[test]
+    fn folds_are_those_of_nnunet() {
+        let folds = by_subject(&cases(12, |_| 1), 5).unwrap();
+        let val: Vec<_> = folds.iter().map(|fold| fold.val.join(" ").replace("-0", "")).collect();
+        assert_eq!(val, ["00 03 08", "07 10 11", "06 09", "01 04", "02 05"]);
+    }
+
+    #[test]
+    fn every_case_validates_once_and_no_subject_leaks() {
+        for (subjects, count) in (2..30).flat_map(|n| (2..=n.min(6)).map(move |k| (n, k))) {
+            let cases = cases(subjects, |subject| 1 + subject % 3);
+            let folds = by_subject(&cases, count).unwrap();
+            let json = serde_json::to_vec(&folds).unwrap();
+            assert_eq!(from_json(&json, &cases, |_| false).unwrap(), folds);
+            assert!(folds.iter().all(|fold| fold.train.len() + fold.val.len() == cases.len()));
+            let mut validated: Vec<_> = folds.iter().flat_map(|fold| &fold.val).collect();
+            validated.sort();
+            assert!(validated.into_iter().eq(cases.iter().map(|case| &case.id)));
+        }
+    }
+
+    #[test]
+    fn a_supplied_split_is_checked() {
+        for (train, val, cause) in [
+            (vec!["00-0"], vec!["00-1"], "both"),
+            (vec!["00-0"], vec!["01-0", "01-0"], "twice"),
+            (vec!["00-0"], vec!["07-0"], "07-0"),
+            (vec![], vec!["01-0"], "no cases"),
+        ] {
+            let json = serde_json::json!([{ "train": train, "val": val }]).to_string();
+            let error = from_json(json.as_bytes(), &cases(2, |_| 2), |_| false).unwrap_err();
+            assert!(format!("{error:#}").contains(cause), "{error:#}");
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Timing the training step on random data.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use nix::sys::resource::{UsageWho, getrusage};
+use willis_collective::Alone;
+use willis_dataset::slices::Sample;
+use willis_models::Network;
+use willis_random::Key;
+use willis_study::Settings;
+
+use crate::{Compute, State, Trainer};
+
+/// Untimed, as in the PyTorch baseline.
+const WARMUP_STEPS: u64 = 3;
+const MIB: u64 = 1 << 20;
+
+/// What [`time_step`] measured.
+#[derive(Clone, Debug)]
+pub struct StepTiming {
+    /// Forward, loss, backward and update.
+    pub median_step_ms: f64,
+    /// At that median.
+    pub samples_per_s: f64,
+    /// The process's peak resident size; on a GPU, what its memory pool holds at the end.
+    pub peak_memory_mib: u64,
+    /// The network's weights.
+    pub parameters: usize,
+}
+
+/// Times `steps` steps of the real trainer, with two classes.
+pub fn time_step(compute: Compute, settings: &Settings, steps: u64) -> anyhow::Result<StepTiming> {
+    let network = Arc::new(Network::new(settings.network(1)));
+    let (mut stream, pixels) = (Key::new(0).stream(), settings.size[0] * settings.size[1]);
+    let random_sample = |_| Sample {
+        image: (0..pixels * settings.channels.len()).map(|_| stream.normal()).collect(),
+        classes: (0..pixels).map(|_| stream.below(2) as u8).collect(),
+    };
+    let samples: Vec<_> = (0..settings.batch).map(random_sample).collect();
+    let state = State::initial(&network, settings.optimiser, 0);
+    let (parameters, all_steps) = (state.weights.len(), WARMUP_STEPS + steps);
+    let mut trainer = Trainer::new(compute.clone(), network, settings.clone(), all_steps, state);
+
+    let mut seconds = Vec::new();
+    for _ in 0..all_steps {
+        let start = Instant::now();
+        trainer.step(&samples, &mut Alone)?;
+        compute.device.sync()?;
+        seconds.push(start.elapsed().as_secs_f64());
+    }
+    let timed = &mut seconds[WARMUP_STEPS as usize..];
+    timed.sort_by(f64::total_cmp);
+    let median = (timed[(timed.len() - 1) / 2] + timed[timed.len() / 2]) / 2.0;
+
+    let resident_unit = if cfg!(target_os = "macos") { 1 } else { 1024 };
+    let resident = getrusage(UsageWho::RUSAGE_SELF)?.max_rss() as u64 * resident_unit;
+    let peak = compute.device.memory_pool_usage().map_or(resident, |pool| pool.bytes_reserved);
+    Ok(StepTiming {
+        median_step_ms: 1e3 * median,
+        samples_per_s: settings.batch as f64 / median,
+        peak_memory_mib: peak / MIB,
+        parameters,
+    })
+}

@@ -1,0 +1,16 @@
+//! The one training step and the one predictor.
+
+mod bench;
+mod device;
+mod loss;
+mod predictor;
+mod state;
+mod trainer;
+
+pub use willis_models::Network;
+
+pub use self::bench::{StepTiming, time_step};
+pub use self::device::{Compute, DeviceError, DeviceKind, Hardware};
+pub use self::predictor::Predictor;
+pub use self::state::State;
+pub use self::trainer::{StepError, Summed, Trainer};

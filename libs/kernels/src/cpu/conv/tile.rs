@@ -1,0 +1,51 @@
+//! The block of sums that stays in vector registers while a product runs.
+
+use pulp::Simd;
+
+/// `ROWS` rows of `VECTORS` vectors.
+pub type Tile<S, const ROWS: usize, const VECTORS: usize> = [[<S as Simd>::f32s; VECTORS]; ROWS];
+
+/// Adds the product of a matrix that is read value by value and one that is read by vectors:
+/// `tile[r] += rows[r][k * step] * columns[k]`, for each `k`.
+///
+/// # Safety
+/// Each of `rows` can be read at `k * step` for every index `k` of `columns`.
+#[inline(always)]
+pub unsafe fn multiply_add<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    tile: &mut Tile<S, ROWS, VECTORS>,
+    rows: [*const f32; ROWS],
+    step: usize,
+    columns: &[[S::f32s; VECTORS]],
+) {
+    for (k, vectors) in columns.iter().enumerate() {
+        for r in 0..ROWS {
+            // SAFETY: the caller's promise.
+            let value = simd.splat_f32s(unsafe { *rows[r].add(k * step) });
+            for v in 0..VECTORS {
+                tile[r][v] = simd.mul_add_e_f32s(value, vectors[v], tile[r][v]);
+            }
+        }
+    }
+}
+
+/// Copies a few vectors' worth of values, where a call to `memcpy` would cost more than the copy.
+///
+/// # Safety
+/// `len` values can be read at `from` and written at `to`, and the two do not overlap.
+#[inline(always)]
+pub unsafe fn copy_short<S: Simd>(from: *const f32, to: *mut f32, len: usize, most_vectors: usize) {
+    let whole = len / S::F32_LANES;
+    // SAFETY: both loops stay below `len`.
+    unsafe {
+        for v in 0..most_vectors {
+            if v < whole {
+                let vector = from.cast::<S::f32s>().add(v).read_unaligned();
+                to.cast::<S::f32s>().add(v).write_unaligned(vector);
+            }
+        }
+        for i in whole.min(most_vectors) * S::F32_LANES..len {
+            *to.add(i) = *from.add(i);
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! The tuned operations for the CPU. The files beside `extension` work on slices and know nothing
+//! of Burn.
+//!
+//! Work is cut into tasks by shape alone, and partial sums are added in a fixed order, so that
+//! results are the same bit for bit on any number of threads.
+
+#![expect(unsafe_code, reason = "register tiles read through pointer tables, into fresh memory")]
+
+mod conv;
+mod extension;
+mod norm;
+mod optimiser;
+mod strips;
+
+use pulp::{Arch, Simd};
+
+pub(crate) use self::extension::{convolve, instance_norm_leaky, update};
+
+/// Compiles `work` with these vector instructions. That reaches only what is inlined into it, so
+/// the closure and all that it calls in a hot loop are `#[inline(always)]`. The `FnOnce` bound
+/// matters too: without it the closure is called through a shim that is not inlined, and every
+/// instruction becomes a function call.
+#[inline(always)]
+fn vectorised(simd: impl Simd, work: impl FnOnce()) {
+    simd.vectorize(work);
+}
+
+/// As [`vectorised`], for loops that the compiler vectorises by itself.
+#[inline(always)]
+fn vectorised_for(arch: Arch, work: impl FnOnce()) {
+    arch.dispatch(work);
+}
+
+/// Memory that tasks fill in parallel without clearing it first, which would cost a pass.
+struct Uninitialised {
+    buffer: Vec<f32>,
+    start: *mut f32,
+    len: usize,
+}
+
+// SAFETY: sharing only hands out the pointer; those who write through it keep to their own parts.
+unsafe impl Sync for Uninitialised {}
+
+impl Uninitialised {
+    fn new(len: usize) -> Self {
+        let mut buffer = Vec::with_capacity(len);
+        Self { start: buffer.as_mut_ptr(), buffer, len }
+    }
+
+    /// The address of a value.
+    fn at(&self, index: usize) -> *mut f32 {
+        assert!(index < self.len);
+        self.start.wrapping_add(index)
+    }
+
+    /// # Safety
+    /// Every value has been written.
+    unsafe fn finish(mut self) -> Vec<f32> {
+        // SAFETY: the capacity is `len`, and the caller vouches for the values.
+        unsafe { self.buffer.set_len(self.len) };
+        self.buffer
+    }
+}

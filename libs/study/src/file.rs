@@ -1,0 +1,66 @@
+//! The study file, as written.
+
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use serde::Deserialize;
+use willis_store::resolve_address;
+
+use crate::settings::Keys;
+
+const MAX_BYTES: u64 = 1 << 20;
+
+/// A parsed study file. Unknown keys and wrong types are already refused.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StudyFile {
+    pub(crate) name: String,
+    pub(crate) data: Data,
+    #[serde(default)]
+    pub(crate) split: Split,
+    #[serde(default)]
+    pub(crate) train: Keys,
+    #[serde(default, rename = "model")]
+    pub(crate) models: Vec<Keys>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Data {
+    pub path: String,
+    pub channels: Option<Vec<String>>,
+    #[serde(default)]
+    pub exclude: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Split {
+    pub folds: Option<usize>,
+    pub file: Option<String>,
+    pub run: Option<Vec<usize>>,
+}
+
+impl StudyFile {
+    /// Reads a file. Relative paths in it start at its folder.
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let bytes = std::fs::metadata(path)?.len();
+        ensure!(bytes <= MAX_BYTES, "it has {bytes} bytes; a study file has at most {MAX_BYTES}");
+        let text = std::fs::read_to_string(path).context("cannot read it as UTF-8 text")?;
+        Self::parse(&text, path.parent().unwrap_or(path))
+    }
+
+    /// Parses a file's text. Relative paths in it start at `base`.
+    pub fn parse(text: &str, base: &Path) -> anyhow::Result<Self> {
+        let mut file: Self = toml::from_str(text)?;
+        for address in std::iter::once(&mut file.data.path).chain(&mut file.split.file) {
+            *address = resolve_address(address, base);
+        }
+        Ok(file)
+    }
+
+    /// The dataset's path or URL.
+    pub fn data_address(&self) -> &str {
+        &self.data.path
+    }
+}
