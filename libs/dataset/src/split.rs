@@ -55,11 +55,11 @@ fn shuffle_as_numpy<T>(items: &mut [T]) {
     }
 }
 
-/// Reads nnU-Net's `splits_final.json`. Names for which `is_excluded` holds are dropped.
+/// Reads nnU-Net's `splits_final.json`. The `excluded` cases are dropped from it.
 pub fn from_json(
     json: &[u8],
     cases: &[Case],
-    is_excluded: impl Fn(&str) -> bool,
+    excluded: &BTreeSet<String>,
 ) -> anyhow::Result<Vec<Fold>> {
     let mut folds: Vec<Fold> =
         crate::parse_json(json).context("not a list of {\"train\": [...], \"val\": [...]}")?;
@@ -67,7 +67,7 @@ pub fn from_json(
     let subjects: BTreeMap<_, _> = cases.iter().map(|case| (&*case.id, &*case.subject)).collect();
     for (index, fold) in folds.iter_mut().enumerate() {
         for side in [&mut fold.train, &mut fold.val] {
-            side.retain(|id| !is_excluded(id));
+            side.retain(|id| !excluded.contains(id));
             side.sort();
         }
         check(fold, &subjects).with_context(|| format!("fold {index}"))?;
@@ -122,7 +122,7 @@ mod tests {
             let cases = cases(subjects, |subject| 1 + subject % 3);
             let folds = by_subject(&cases, count).unwrap();
             let json = serde_json::to_vec(&folds).unwrap();
-            assert_eq!(from_json(&json, &cases, |_| false).unwrap(), folds);
+            assert_eq!(from_json(&json, &cases, &BTreeSet::new()).unwrap(), folds);
             assert!(folds.iter().all(|fold| fold.train.len() + fold.val.len() == cases.len()));
             let mut validated: Vec<_> = folds.iter().flat_map(|fold| &fold.val).collect();
             validated.sort();
@@ -139,7 +139,7 @@ mod tests {
             (vec![], vec!["01-0"], "no cases"),
         ] {
             let json = serde_json::json!([{ "train": train, "val": val }]).to_string();
-            let error = from_json(json.as_bytes(), &cases(2, |_| 2), |_| false).unwrap_err();
+            let error = from_json(json.as_bytes(), &cases(2, |_| 2), &BTreeSet::new()).unwrap_err();
             assert!(format!("{error:#}").contains(cause), "{error:#}");
         }
     }

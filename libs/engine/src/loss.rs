@@ -59,3 +59,20 @@ impl Loss {
         (value, slopes)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn matches_the_pytorch_baseline() {
+        let compute = Compute::cpu();
+        let logits = vec![2., 0., -1., 0.5, 0.25, 1., -3., 4., 0., 0., 0., 0.];
+        let samples = [Sample { image: vec![], classes: vec![0, 1, 1, 0] }];
+        let sums = Loss::sums(&compute, compute.tensor(logits, [1, 2, 2, 3]).autodiff(), &samples);
+        let loss = Loss { dice_weight: 0.6, cross_entropy_weight: 0.4, pixels: 4 };
+        let (value, _) = loss.value_and_slopes(&crate::device::read(sums).unwrap());
+        // `segmentation_loss` of benches/baseline/bench.py
+        assert!((value - 0.561016).abs() < 1e-6, "{value}");
+    }
+}

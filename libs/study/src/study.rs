@@ -1,5 +1,7 @@
 //! Resolving a study file against its dataset and the recipes.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, bail, ensure};
 use serde::Serialize;
 use serde_json::Value;
@@ -84,9 +86,8 @@ impl Study {
         ensure!(!file.models.is_empty(), "it has no [[model]]");
         ensure!(file.train.name.is_none(), "[train] cannot have a name; name each [[model]]");
 
-        let everything = Dataset::open(&file.data.path).await.context("[data] path")?;
-        let mut dataset = everything.clone();
-        dataset.exclude(&file.data.exclude).context("[data] exclude")?;
+        let mut dataset = Dataset::open(&file.data.path).await.context("[data] path")?;
+        let excluded = dataset.exclude(&file.data.exclude).context("[data] exclude")?;
         if let Some(channels) = &file.data.channels {
             dataset.default_channels =
                 dataset.find_channels(channels).context("[data] channels")?;
@@ -105,7 +106,7 @@ impl Study {
             models.push(model);
         }
 
-        let folds = read_split(file, &everything, &dataset).await.context("[split]")?;
+        let folds = read_split(file, &dataset, &excluded).await.context("[split]")?;
         let folds_to_run = file.split.run.clone().unwrap_or_else(|| (0..folds.len()).collect());
         ensure!(
             is_set(&folds_to_run) && folds_to_run.iter().all(|&fold| fold < folds.len()),
@@ -166,11 +167,10 @@ impl Model {
     }
 }
 
-/// `dataset` is `everything` without the excluded cases.
 async fn read_split(
     file: &StudyFile,
-    everything: &Dataset,
     dataset: &Dataset,
+    excluded: &BTreeSet<String>,
 ) -> anyhow::Result<Vec<Fold>> {
     let Some(address) = &file.split.file else {
         return split::by_subject(&dataset.cases, file.split.folds.unwrap_or(DEFAULT_FOLDS));
@@ -178,13 +178,7 @@ async fn read_split(
     ensure!(file.split.folds.is_none(), "give folds or file, not both");
     let (folder, name) = address.rsplit_once('/').unwrap_or((".", address));
     let json = Folder::open(&format!("{folder}/"))?.read(name).await?;
-    // A case with missing files is known only by its name in `exclude`.
-    let is_excluded = |id: &str| {
-        let known =
-            everything.case(id).is_some() || file.data.exclude.iter().any(|name| name == id);
-        known && dataset.case(id).is_none()
-    };
-    split::from_json(&json, &dataset.cases, is_excluded).with_context(|| address.clone())
+    split::from_json(&json, &dataset.cases, excluded).with_context(|| address.clone())
 }
 
 /// Names become folders and keys, so they keep to what every store takes.

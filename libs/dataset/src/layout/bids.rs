@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use willis_imaging::nifti_stem;
 use willis_store::Folder;
 
-use super::{Case, Dataset, Label, Layout};
+use super::{Case, Dataset, Incomplete, Label, Layout};
 use crate::{Problem, Source};
 
 struct Convention {
@@ -66,7 +66,7 @@ pub(super) fn recognise(folder: &Folder, names: &[&str]) -> Option<Dataset> {
         channels,
         labels: vec![Label { value: 1, name: "lesion".into() }],
         cases: Vec::new(),
-        problems: Vec::new(),
+        incomplete: Vec::new(),
         unlabelled: 0,
         hidden_files: 0,
     };
@@ -74,7 +74,11 @@ pub(super) fn recognise(folder: &Folder, names: &[&str]) -> Option<Dataset> {
         match assemble(folder, convention, &files) {
             Ok(Some(case)) => dataset.cases.push(case),
             Ok(None) => dataset.unlabelled += 1,
-            Err(problem) => dataset.problems.push((id.into(), problem)),
+            Err(problem) => dataset.incomplete.push(Incomplete {
+                id: id.into(),
+                subject: files[0].subject.into(),
+                problem,
+            }),
         }
     }
     Some(dataset)

@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use willis_imaging::nifti_stem;
 use willis_store::Folder;
 
-use super::{Case, Dataset, Label, Layout};
+use super::{Case, Dataset, Incomplete, Label, Layout};
 use crate::{Problem, Source};
 
 pub(super) const DESCRIPTION: &str = "dataset.json";
@@ -54,7 +54,7 @@ pub(super) fn recognise(folder: &Folder, json: &[u8], names: &[&str]) -> anyhow:
         description.modality
     );
 
-    let (mut cases, mut problems, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
+    let (mut cases, mut incomplete, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
     for pair in &description.training {
         let [image, mask] = [&pair.image, &pair.label].map(|path| relative(path));
         let file_name = image.rsplit('/').next().unwrap_or_default();
@@ -72,7 +72,11 @@ pub(super) fn recognise(folder: &Folder, json: &[u8], names: &[&str]) -> anyhow:
             let images = channels.iter().cloned().zip((0..).map(source)).collect();
             cases.push(Case { id: id.into(), subject: id.into(), images, mask });
         }
-        problems.extend(missing.into_iter().map(|problem| (id.to_owned(), problem)));
+        incomplete.extend(missing.into_iter().map(|problem| Incomplete {
+            id: id.into(),
+            subject: id.into(),
+            problem,
+        }));
     }
     Ok(Dataset {
         folder: folder.clone(),
@@ -81,7 +85,7 @@ pub(super) fn recognise(folder: &Folder, json: &[u8], names: &[&str]) -> anyhow:
         channels,
         labels,
         cases,
-        problems,
+        incomplete,
         unlabelled: description.test.len(),
         hidden_files: 0,
     })

@@ -3,7 +3,7 @@
 mod bids;
 mod decathlon;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 
@@ -76,6 +76,14 @@ pub struct Case {
     pub mask: String,
 }
 
+/// A case whose files are missing or ambiguous.
+#[derive(Clone, Debug)]
+struct Incomplete {
+    id: String,
+    subject: String,
+    problem: Problem,
+}
+
 /// The cases of a folder or bucket. No scan has been read yet.
 #[derive(Clone)]
 pub struct Dataset {
@@ -91,8 +99,7 @@ pub struct Dataset {
     pub labels: Vec<Label>,
     /// The labelled cases, sorted by id.
     pub cases: Vec<Case>,
-    /// Files that belong to the dataset but cannot be used, by the id of their case.
-    problems: Vec<(String, Problem)>,
+    incomplete: Vec<Incomplete>,
     /// Scans of a test set, which have no masks and are left out.
     pub unlabelled: usize,
     /// Files like macOS's `._scan.nii.gz`, which are left out.
@@ -146,17 +153,19 @@ impl Dataset {
         Some(&self.cases[index])
     }
 
-    /// Leaves out the named cases or subjects, and their problems.
-    pub fn exclude(&mut self, names: &[String]) -> anyhow::Result<()> {
-        let matches = |name: &String, case: &Case| *name == case.id || *name == case.subject;
+    /// Leaves out the named cases or subjects, with their problems. Returns the cases' ids.
+    pub fn exclude(&mut self, names: &[String]) -> anyhow::Result<BTreeSet<String>> {
+        let mut excluded = BTreeSet::new();
         for name in names {
-            let known = self.cases.iter().any(|case| matches(name, case))
-                || self.problems.iter().any(|(id, _)| id == name);
-            ensure!(known, "{} has no case or subject {name:?}", self.folder);
+            let complete = self.cases.iter().map(|case| (&case.id, &case.subject));
+            let all = complete.chain(self.incomplete.iter().map(|case| (&case.id, &case.subject)));
+            let ids: Vec<_> = all.filter(|&(id, subject)| id == name || subject == name).collect();
+            ensure!(!ids.is_empty(), "{} has no case or subject {name:?}", self.folder);
+            excluded.extend(ids.into_iter().map(|(id, _)| id.clone()));
         }
-        self.cases.retain(|case| !names.iter().any(|name| matches(name, case)));
-        self.problems.retain(|(id, _)| !names.contains(id));
-        Ok(())
+        self.cases.retain(|case| !excluded.contains(&case.id));
+        self.incomplete.retain(|case| !excluded.contains(&case.id));
+        Ok(excluded)
     }
 
     /// The dataset's own spelling of these channels.
@@ -189,7 +198,7 @@ impl Dataset {
 
     /// The problems that show without reading any scan.
     pub fn layout_problems(&self) -> Problems {
-        Problems(self.problems.iter().map(|(_, problem)| problem.clone()).collect())
+        Problems(self.incomplete.iter().map(|case| case.problem.clone()).collect())
     }
 
     /// The labels' values, ascending.

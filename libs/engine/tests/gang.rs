@@ -1,0 +1,148 @@
+//! A gang of any size computes the whole batch's loss and gradient.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+
+use burn::tensor::activation::log_softmax;
+use burn::tensor::{Device, Int, Tensor, TensorData};
+use willis_collective::{Alone, Collective, Membership, Ring, share};
+use willis_dataset::slices::{Plane, Sample};
+use willis_engine::{Compute, Network, State, StepError, Trainer};
+use willis_kernels::Kernels;
+use willis_models::Pass;
+use willis_random::Key;
+use willis_study::{Architecture, Optimiser, Recipe, Settings};
+
+const BATCH: usize = 5;
+const SIZE: [usize; 2] = [16, 24];
+const CLASSES: usize = 3;
+
+fn settings() -> Settings {
+    let channels = vec!["a".into(), "b".into()];
+    let defaults = Recipe::Slices.defaults(Architecture::Unet2d, channels, vec![Plane::Axial]);
+    Settings { width: 6, size: SIZE, batch: BATCH, ..defaults }
+}
+
+fn network() -> Arc<Network> {
+    Arc::new(Network::new(settings().network(CLASSES - 1)))
+}
+
+fn trainer(settings: &Settings) -> Trainer {
+    let state = State::initial(&network(), settings.optimiser, 1);
+    Trainer::new(Compute::cpu(), network(), settings.clone(), 10, state)
+}
+
+/// Only the first two samples hold lesions, so some members see none.
+fn batch() -> Vec<Sample> {
+    let (mut stream, pixels) = (Key::new(5).stream(), SIZE[0] * SIZE[1]);
+    let sample = |slot| Sample {
+        image: (0..2 * pixels).map(|_| stream.normal()).collect(),
+        classes: (0..pixels)
+            .map(|_| stream.below(if slot < 2 { CLASSES } else { 1 }) as u8)
+            .collect(),
+    };
+    (0..BATCH).map(sample).collect()
+}
+
+/// What each member returns, given its slots and its ring.
+fn in_gang<T: Send>(
+    size: usize,
+    work: impl Fn(&[Sample], &mut dyn Collective) -> T + Sync,
+) -> Vec<T> {
+    let listeners: Vec<_> = (0..size).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
+    let peers: Vec<_> = listeners.iter().map(|listener| listener.local_addr().unwrap()).collect();
+    let member = |rank: usize| {
+        let membership = Membership { rank, peers: peers.clone(), secret: "secret".into() };
+        let mut ring = Ring::form(&listeners[rank], &membership, Arc::default()).unwrap();
+        work(&batch()[share(BATCH, size, rank)], &mut ring)
+    };
+    std::thread::scope(|scope| {
+        let members: Vec<_> = (0..size).map(|rank| scope.spawn(move || member(rank))).collect();
+        members.into_iter().map(|member| member.join().unwrap()).collect()
+    })
+}
+
+/// The loss as it is published, on the whole batch, with Burn's own operations and autodiff.
+fn plain_loss_and_gradient() -> (f64, Vec<f32>) {
+    let (network, device, batch) = (network(), Device::flex(), batch());
+    let weights = Tensor::from_data(&network.parameters().initial_values(1)[..], &device);
+    let pass = Pass::training(network.parameters(), &weights, Kernels::Plain);
+    let images: Vec<f32> = batch.iter().flat_map(|sample| sample.image.clone()).collect();
+    let images = Tensor::from_data(TensorData::new(images, [BATCH, SIZE[0], SIZE[1], 2]), &device);
+    let classes: Vec<i32> =
+        batch.iter().flat_map(|sample| &sample.classes).map(|&c| c.into()).collect();
+    let truth =
+        Tensor::<1, Int>::from_data(&classes[..], &device).one_hot::<2>(CLASSES).float().autodiff();
+
+    let log_p = log_softmax(network.forward(&pass, images.autodiff()).flatten::<2>(0, 2), 1);
+    let p = log_p.clone().exp();
+    let overlap = (p.clone() * truth.clone()).sum_dim(0) * 2.0 + 1e-5;
+    let dice = (overlap / ((p.square() + truth.clone()).sum_dim(0) + 1e-5)).mean_dim(1);
+    let cross_entropy = -(log_p * truth).sum_dim(1).mean_dim(0);
+    let loss = ((-dice + 1.0) * 0.6 + cross_entropy * 0.4).reshape([1]);
+    (loss.clone().into_scalar(), pass.gradient(loss).try_into_vec_as().unwrap())
+}
+
+fn distance(a: &[f32], b: &[f32]) -> f32 {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
+}
+
+#[test]
+fn the_summed_gradient_is_the_plain_whole_batch_gradient() {
+    let (loss, gradient) = plain_loss_and_gradient();
+    let norm = distance(&gradient, &vec![0.0; gradient.len()]);
+    for size in 1..=3 {
+        let members = in_gang(size, |samples, gang| {
+            trainer(&settings()).differentiate(samples, gang).unwrap()
+        });
+        assert!(members.iter().all(|member| member.gradient == members[0].gradient));
+        assert!((members[0].loss - loss).abs() < 1e-6, "{size} members");
+        let error = distance(&members[0].gradient, &gradient) / norm;
+        assert!(error < 1e-5, "{size} members: relative error {error}");
+    }
+}
+
+#[test]
+fn clipping_limits_the_first_update() {
+    let settings =
+        Settings { clip_norm: 0.01, weight_decay: 0.0, learning_rate: 10.0, ..settings() };
+    let moved = in_gang(2, |samples, gang| {
+        let mut trainer = trainer(&settings);
+        let before = trainer.state().unwrap().weights;
+        trainer.step(samples, gang).unwrap();
+        distance(&trainer.state().unwrap().weights, &before)
+    });
+    assert_eq!(moved[0], moved[1]);
+    assert!((moved[0] - 0.1).abs() < 1e-4, "{moved:?}");
+}
+
+#[test]
+fn a_checkpoint_holds_all_that_the_next_step_needs() {
+    for optimiser in [Optimiser::Sgd, Optimiser::Nesterov, Optimiser::AdamW] {
+        let settings = Settings { optimiser, ..settings() };
+        let mut unbroken = trainer(&settings);
+        unbroken.step(&batch(), &mut Alone).unwrap();
+        let file = unbroken.state().unwrap().encode(&network());
+        let state = State::decode(&network(), optimiser, 1, &file).unwrap();
+        let mut resumed = Trainer::new(Compute::cpu(), network(), settings, 10, state);
+        for trainer in [&mut unbroken, &mut resumed] {
+            trainer.step(&batch(), &mut Alone).unwrap();
+        }
+        assert!(resumed.state().unwrap() == unbroken.state().unwrap(), "{optimiser:?}");
+    }
+}
+
+#[test]
+fn one_bad_sample_stops_every_member_before_the_update() {
+    let outcomes = in_gang(2, |samples, gang| {
+        let (mut trainer, mut samples) = (trainer(&settings()), samples.to_vec());
+        let before = trainer.state().unwrap();
+        if samples.len() == 2 {
+            samples[0].image[0] = f32::NAN;
+        }
+        let refused = matches!(trainer.step(&samples, gang), Err(StepError::NotFinite(_)));
+        refused && trainer.state().unwrap() == before
+    });
+    assert_eq!(outcomes, [true; 2]);
+}

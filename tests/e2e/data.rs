@@ -1,0 +1,110 @@
+//! `phantom` and `inspect`.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+use willis_imaging::{Geometry, Grid};
+
+use crate::support::{Lab, TINY, isles_file, voxels};
+
+#[test]
+fn phantoms_in_every_layout_pass_inspection() {
+    for (layout, labels) in [("isles", 1), ("atlas", 1), ("decathlon", 2)] {
+        let found = Lab::with_data(layout).json("inspect data");
+        assert_eq!((&found["layout"], &found["problems"]), (&json!(layout), &json!([])));
+        let cases = found["cases"].as_array().unwrap();
+        assert_eq!(
+            (&cases[0]["shape"], &cases[0]["spacing"]),
+            (&json!([20, 24, 16]), &json!([8.4, 8.0, 9.0]))
+        );
+        assert_eq!(cases[0]["label_voxels"].as_object().unwrap().len(), labels);
+        let sizes: BTreeSet<_> =
+            cases.iter().map(|case| case["label_voxels"]["1"].as_u64().unwrap()).collect();
+        assert!(cases.len() == 6 && sizes.len() > 3 && !sizes.contains(&0), "{sizes:?}");
+    }
+}
+
+#[test]
+fn phantoms_never_replace_or_join_other_files() {
+    let lab = Lab::with_data("isles");
+    let before = std::fs::read(lab.path(isles_file(1, "msk"))).unwrap();
+    lab.refuses("phantom data --cases 6 --shape 20x24x16 --seed 1", &["a different file"]);
+    lab.refuses("phantom data --cases 6 --layout atlas", &["already holds"]);
+    assert_eq!(std::fs::read(lab.path(isles_file(1, "msk"))).unwrap(), before);
+}
+
+#[test]
+fn every_problem_is_listed_and_stops_training_until_excluded() {
+    let lab = Lab::with_data("isles");
+    let whole = std::fs::read(lab.path(isles_file(1, "dwi"))).unwrap();
+    lab.write(isles_file(1, "dwi"), &whole[..whole.len() / 2]);
+    lab.edit(&isles_file(1, "msk"), |i, v| v * (i % 3) as f32 / 2.0);
+    lab.edit(&isles_file(2, "dwi"), |i, v| if i == 7 { f32::NAN } else { v });
+    let scan = lab.scan(isles_file(3, "dwi"));
+    let mut affine = *scan.grid().affine();
+    affine[1][3] += 8.0;
+    let shifted = Geometry::new(Grid::new(scan.grid().shape(), affine).unwrap());
+    lab.write(isles_file(3, "dwi"), shifted.encode(voxels(&scan)).unwrap());
+    lab.edit(&isles_file(4, "dwi"), |_, _| 3.0);
+
+    let output = lab.run("inspect data --json");
+    let found: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!((output.status.code(), found["cases"].as_array().unwrap().len()), (Some(1), 2));
+    let expected = [
+        (1, "msk", "0.5"),
+        (1, "dwi", "cut short"),
+        (2, "dwi", "NaN"),
+        (3, "dwi", "8.000 mm"),
+        (4, "dwi", "every voxel"),
+    ];
+    let problems = found["problems"].as_array().unwrap();
+    assert_eq!(problems.len(), expected.len());
+    for (problem, (case, suffix, cause)) in problems.iter().zip(expected) {
+        assert!(
+            problem["file"].as_str().unwrap().ends_with(&isles_file(case, suffix)),
+            "{problem}"
+        );
+        assert!(problem["message"].as_str().unwrap().contains(cause), "{problem}");
+    }
+
+    lab.study_of("data", "folds = 2", &format!("{TINY}steps = 1"));
+    let files = expected.map(|(case, suffix, _)| isles_file(case, suffix));
+    for command in ["train study.toml --store store --workers 2", "train study.toml --dry-run"] {
+        lab.refuses(command, &files.each_ref().map(String::as_str));
+    }
+    assert!(!lab.path("store/studies").exists());
+    let excluded: Vec<_> = (1..=4).map(|case| format!("sub-strokecase{case:04}")).collect();
+    let study = std::fs::read_to_string(lab.path("study.toml")).unwrap();
+    lab.write("study.toml", study.replace("[split]", &format!("exclude = {excluded:?}\n[split]")));
+    assert_eq!(lab.train("store", 1)["dataset"]["1"]["cases"], 1);
+}
+
+#[test]
+fn masks_with_odd_values_keep_their_lesions() {
+    let lab = Lab::with_data("isles");
+    let clean = lab.json("inspect data");
+    for (case, value) in [(1, 0.999_999_9), (2, 0.01), (3, 255.0)] {
+        lab.edit(&isles_file(case, "msk"), |_, v| v * value);
+    }
+    let odd = lab.json("inspect data");
+    assert_eq!(odd["cases"], clean["cases"]);
+    assert_eq!(odd["notes"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn undeclared_labels_are_refused() {
+    let lab = Lab::with_data("decathlon");
+    lab.edit("data/labelsTr/phantom_0002.nii.gz", |_, v| v * 2.0);
+    lab.refuses("inspect data", &["phantom_0002", "[2, 4]"]);
+}
+
+#[test]
+fn a_wrong_folder_is_named() {
+    let lab = Lab::with_data("decathlon");
+    lab.refuses("inspect absent", &["absent", "does not exist"]);
+    lab.refuses("inspect .", &["data/dataset.json"]);
+    lab.refuses("inspect data/imagesTr", &["imagesTr", "known layout"]);
+    lab.refuses("inspect data/dataset.json", &["not a folder"]);
+    lab.refuses("inspect ftp://host/data", &["s3://"]);
+    lab.refuses("inspect data --channels t2", &["t2", "FLAIR"]);
+}
