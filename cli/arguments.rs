@@ -59,15 +59,15 @@ pub struct Phantom {
     /// The number of cases
     #[arg(long, value_name = "N")]
     pub cases: usize,
-    /// isles, atlas or decathlon
+    /// isles, atlas, decathlon or crossmoda
     #[arg(long, default_value = "isles")]
     pub layout: Layout,
     /// Chooses the anatomy, the lesions and the noise
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
     /// Voxels along the three axes [default: 56x64x32]
-    #[arg(long, value_parser = sides::<3>)]
-    pub shape: Option<[usize; 3]>,
+    #[arg(long, value_parser = sides)]
+    pub shape: Option<Sides>,
 }
 
 #[derive(Args)]
@@ -140,9 +140,9 @@ pub struct BenchStep {
     /// Samples in a step
     #[arg(long, value_name = "N", default_value_t = 2)]
     pub batch: usize,
-    /// Rows and columns of a sample
-    #[arg(long, default_value = "224x224", value_parser = sides::<2>)]
-    pub size: [usize; 2],
+    /// The sides of a sample [default: 224x224, or 128x128x64 in 3D]
+    #[arg(long, value_parser = sides)]
+    pub size: Option<Sides>,
     /// Threads [default: all cores]
     #[arg(long, value_name = "N", value_parser = count(1024))]
     pub threads: Option<usize>,
@@ -191,8 +191,11 @@ fn count(limit: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=limit)
 }
 
-fn sides<const N: usize>(text: &str) -> Result<[usize; N], String> {
-    let sides: Option<Vec<usize>> = text.split(['x', 'X']).map(|side| side.parse().ok()).collect();
-    let sides = sides.and_then(|sides| sides.try_into().ok());
-    sides.ok_or_else(|| format!("give {N} whole numbers, like {}", ["64"; N].join("x")))
+/// A name of its own, or clap would take a `Vec` for a repeated flag.
+type Sides = Vec<usize>;
+
+fn sides(text: &str) -> Result<Sides, &'static str> {
+    text.split(['x', 'X'])
+        .map(|side| side.parse().or(Err("give whole numbers joined by x, like 64x64")))
+        .collect()
 }

@@ -11,12 +11,22 @@ use crate::output::{Output, sides};
 
 pub fn step(arguments: BenchStep, output: Output) -> anyhow::Result<()> {
     let BenchStep { model, batch, size, steps, .. } = arguments;
-    let defaults = Recipe::Slices.defaults(model, vec!["noise".into()], vec![Plane::Axial]);
-    // The rate of the PyTorch baseline.
-    let settings =
-        Settings { batch, size, learning_rate: 0.01, schedule: Schedule::Constant, ..defaults };
+    let channels = || vec!["noise".into()];
+    let own = Recipe::for_axes(model.traits().axes).defaults(model, channels(), vec![Plane::Axial]);
+    // The step of the PyTorch baseline: the loss and optimiser of `slices`, on the finest head.
+    let settings = Settings {
+        batch,
+        size: size.unwrap_or(own.size),
+        sampling: own.sampling,
+        dice_weight: 0.6,
+        cross_entropy_weight: 0.4,
+        learning_rate: 0.01,
+        schedule: Schedule::Constant,
+        norm_group: Some(batch),
+        deep_supervision: None,
+        ..Recipe::Slices.defaults(model, channels(), Vec::new())
+    };
     settings.check()?;
-    settings.network(1).check()?;
     let device = Hardware::detect().choose(arguments.device.wish())?;
     let threads = arguments.threads.unwrap_or_else(available_threads);
     let timing = time_step(Compute::open(device, 0, threads)?, &settings, steps as u64)?;
@@ -25,7 +35,7 @@ pub fn step(arguments: BenchStep, output: Output) -> anyhow::Result<()> {
         "model": model,
         "device": device.to_string(),
         "precision": settings.precision,
-        "size": sides(&size),
+        "size": sides(&settings.size),
         "batch": batch,
         "threads": threads,
         "steps": steps,
@@ -37,7 +47,7 @@ pub fn step(arguments: BenchStep, output: Output) -> anyhow::Result<()> {
     output.print(&json, || {
         format!(
             "{model} on {device}, batch {batch} of {}: {:.1} ms a step, {:.2} samples/s, {} MiB at the peak",
-            sides(&size),
+            sides(&settings.size),
             timing.median_step_ms,
             timing.samples_per_s,
             timing.peak_memory_mib

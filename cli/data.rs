@@ -1,8 +1,11 @@
 //! `phantom` and `inspect`.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, ensure};
 use serde_json::json;
 use willis_dataset::phantom::Phantoms;
+use willis_dataset::slices::Plane;
 use willis_dataset::{Case, CaseSummary, Dataset, Inspection, Problem};
 use willis_store::Folder;
 
@@ -12,9 +15,11 @@ use crate::output::{Output, sides, table};
 pub async fn phantom(arguments: Phantom, output: Output) -> anyhow::Result<()> {
     let Phantom { folder, cases, layout, seed, shape } = arguments;
     let folder = Folder::open(&folder)?;
-    Phantoms { layout, cases, shape: shape.unwrap_or(Phantoms::DEFAULT_SHAPE), seed }
-        .write(&folder)
-        .await?;
+    let shape = shape
+        .map_or(Ok(Phantoms::DEFAULT_SHAPE), TryInto::try_into)
+        .ok()
+        .context("--shape needs three sides")?;
+    Phantoms { layout, cases, shape, seed }.write(&folder).await?;
     let json = json!({ "data": folder.to_string(), "layout": layout, "cases": cases });
     output.print(&json, || format!("Wrote {cases} cases in the {layout} layout to {folder}"))
 }
@@ -33,6 +38,10 @@ pub async fn inspect(arguments: Inspect, output: Output) -> anyhow::Result<()> {
     let empty_masks =
         cases.iter().filter(|(_, summary)| summary.label_voxels.values().all(|&n| n == 0)).count();
 
+    let histograms = component_histograms(&cases);
+    let empty_shares: BTreeMap<_, _> =
+        histograms.iter().map(|(plane, counts)| (plane, empty_share(counts))).collect();
+
     let case_json = |(case, summary): &(Case, CaseSummary)| {
         let CaseSummary { shape, spacing, label_voxels, .. } = summary;
         // Through text, so that 0.6 in a header does not become 0.6000000238418579.
@@ -45,6 +54,8 @@ pub async fn inspect(arguments: Inspect, output: Output) -> anyhow::Result<()> {
         "labels": dataset.labels,
         "cases": cases.iter().map(case_json).collect::<Vec<_>>(),
         "empty_masks": empty_masks,
+    "slice_components": histograms,
+    "empty_slice_share": empty_shares,
         "unlabelled": dataset.unlabelled,
         "hidden_files": dataset.hidden_files,
         "notes": notes,
@@ -61,7 +72,11 @@ pub async fn inspect(arguments: Inspect, output: Output) -> anyhow::Result<()> {
         ];
         let facts: String = facts.map(|(name, value)| format!("\n{name}: {value}")).concat();
         let remarks = list("Note", &notes) + &list("Problem", &problems.0);
-        format!("{}\n{facts}{remarks}", case_table(&dataset, &cases))
+        format!(
+            "{}\n\n{}\n{facts}{remarks}",
+            case_table(&dataset, &cases),
+            histogram_table(&histograms)
+        )
     })?;
     let first = problems.0.first().map(Problem::to_string).unwrap_or_default();
     ensure!(problems.0.is_empty(), "problems found: {}; the first is {first}", problems.0.len());
@@ -81,6 +96,42 @@ fn case_table(dataset: &Dataset, cases: &[(Case, CaseSummary)]) -> String {
         cells.into_iter().chain(summary.label_voxels.values().map(u64::to_string)).collect()
     };
     table(&header.collect::<Vec<_>>(), 4, cases.iter().map(row))
+}
+
+/// For each plane, entry `k` is the number of slices whose mask has `k` separate pieces.
+type Histograms = BTreeMap<Plane, Vec<usize>>;
+
+fn component_histograms(cases: &[(Case, CaseSummary)]) -> Histograms {
+    let mut histograms = Histograms::new();
+    for (plane, slices) in cases.iter().flat_map(|(_, summary)| &summary.components) {
+        let counts = histograms.entry(*plane).or_default();
+        for &components in slices {
+            counts.resize(counts.len().max(components + 1), 0);
+            counts[components] += 1;
+        }
+    }
+    histograms
+}
+
+fn empty_share(histogram: &[usize]) -> f64 {
+    histogram[0] as f64 / histogram.iter().sum::<usize>() as f64
+}
+
+fn histogram_table(histograms: &Histograms) -> String {
+    let row = |name: String, cell: &dyn Fn(&[usize]) -> String| {
+        [name].into_iter().chain(histograms.values().map(|counts| cell(counts))).collect()
+    };
+    let count = |counts: &[usize], components: usize| counts.get(components).copied().unwrap_or(0);
+    let most = histograms.values().map(Vec::len).max().unwrap_or(0);
+    let occurring = (0..most).filter(|&k| histograms.values().any(|counts| count(counts, k) > 0));
+    let rows = occurring.map(|k| row(k.to_string(), &|counts| count(counts, k).to_string()));
+    let shares =
+        row("share empty".into(), &|counts| format!("{:.1}%", 100.0 * empty_share(counts)));
+    table(
+        &["components\nin a slice", "axial\nslices", "coronal\nslices", "sagittal\nslices"],
+        1,
+        rows.chain([shares]),
+    )
 }
 
 fn list(kind: &str, remarks: &[Problem]) -> String {

@@ -10,6 +10,7 @@ mod signals;
 mod train;
 mod worker;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -39,7 +40,8 @@ fn main() -> ExitCode {
         outcome
     });
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    eprintln!("error: {}", format!("{error:#}").trim_end());
+    // Unlike `eprintln!`, this does not panic when stderr is closed.
+    let _ = writeln!(std::io::stderr(), "error: {}", format!("{error:#}").trim_end());
     if error.is::<willis_coordinator::Interrupted>() {
         EXIT_INTERRUPTED.into()
     } else {

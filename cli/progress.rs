@@ -32,6 +32,8 @@ impl Display {
             .with_ansi(std::io::stderr().is_terminal())
             .with_target(false)
             .without_time()
+            // Ctrl-C also ends a `tee` that reads the log, and reporting that would panic mid-save.
+            .log_internal_errors(false)
             .init();
         display
     }

@@ -7,9 +7,9 @@ use serde_json::json;
 use willis_coordinator::{LocalCluster, Report};
 use willis_dataset::phantom::Phantoms;
 use willis_dataset::{Layout, available_threads};
-use willis_engine::{DeviceKind, Hardware};
+use willis_engine::{DeviceKind, Hardware, match_pretrained};
 use willis_store::Folder;
-use willis_study::{Model, Study, StudyFile};
+use willis_study::{Budget, Matched, Model, Pretrained, Study, StudyFile};
 
 use crate::arguments::{Demo, Resources, Train};
 use crate::output::{Output, dice_table, table};
@@ -20,14 +20,19 @@ const DEMO_DATA: Phantoms =
     Phantoms { layout: Layout::Isles, cases: 24, shape: Phantoms::DEFAULT_SHAPE, seed: 0 };
 
 pub async fn train(arguments: Train, output: Output, display: Display) -> anyhow::Result<()> {
-    let resolved = async { Study::resolve(&StudyFile::read(&arguments.study)?).await };
+    let resolved = async {
+        let mut study = Study::resolve(&StudyFile::read(&arguments.study)?).await?;
+        match_pretrained(&mut study).await?;
+        anyhow::Ok(study)
+    };
     let study = resolved.await.with_context(|| arguments.study.display().to_string())?;
+    study.models.iter().for_each(log_pretrained);
     match arguments.store {
         Some(store) if !arguments.dry_run => {
             let store = Folder::open(&store).context("--store")?;
-            run(&study, &store, Machine::choose(&arguments.resources)?, output, display).await
+            run(study, &store, Machine::choose(&arguments.resources)?, output, display).await
         }
-        _ => dry_run(&study, output).await,
+        _ => dry_run(study, output).await,
     }
 }
 
@@ -43,11 +48,30 @@ pub async fn demo(arguments: Demo, output: Output, display: Display) -> anyhow::
         }
     };
     let store = Folder::open(&store).context("--store")?;
+    tracing::info!("to resume or repeat this demo, add --store {store}");
     // The study names its data relative to the store.
     let file = StudyFile::parse(DEMO_STUDY, Path::new(&store.to_string()))?;
     tracing::info!("writing {} synthetic scans to {}", DEMO_DATA.cases, file.data_address());
     DEMO_DATA.write(&Folder::open(file.data_address())?).await?;
-    run(&Study::resolve(&file).await?, &store, Machine::choose(&resources)?, output, display).await
+    run(Study::resolve(&file).await?, &store, Machine::choose(&resources)?, output, display).await
+}
+
+fn log_pretrained(model: &Model) {
+    let Some(Pretrained { file, matched, .. }) = &model.pretrained else { return };
+    let (name, Matched { tensors, values, network_values, missing, other_shape }) =
+        (&model.name, matched);
+    tracing::info!(
+        "{name}: {file} sets {tensors} tensors, {values} of the network's {network_values} values"
+    );
+    if let Some(first) = missing.first() {
+        tracing::info!(
+            "{name}: it lacks {} tensors, which start at random; the first is {first}",
+            missing.len()
+        );
+    }
+    other_shape
+        .iter()
+        .for_each(|difference| tracing::info!("{name}: {difference}, and starts at random"));
 }
 
 /// The workers that a study gets.
@@ -74,7 +98,7 @@ impl Machine {
 }
 
 async fn run(
-    study: &Study,
+    study: Study,
     store: &Folder,
     machine: Machine,
     output: Output,
@@ -95,10 +119,18 @@ async fn run(
 }
 
 fn describe_report(report: &Report) -> String {
+    let name = |name: &String| match report
+        .models
+        .iter()
+        .any(|model| model.name == *name && model.pretrained.is_some())
+    {
+        true => format!("{name} (pretrained)"),
+        false => name.clone(),
+    };
     let rows = report.runs.iter().flat_map(|run| {
         report.labels.iter().map(|label| {
             let cells = vec![
-                run.id.model.clone(),
+                name(&run.id.model),
                 run.id.fold.to_string(),
                 run.id.seed.to_string(),
                 label.name.clone(),
@@ -110,7 +142,7 @@ fn describe_report(report: &Report) -> String {
     format!("{table}\nThe report, with each run's weights and masks: {}", report.report)
 }
 
-async fn dry_run(study: &Study, output: Output) -> anyhow::Result<()> {
+async fn dry_run(mut study: Study, output: Output) -> anyhow::Result<()> {
     let runs = study.preview().await?;
     let json = json!({ "study": study.name, "report": null, "models": study.models, "runs": runs });
     output.print(&json, || {
@@ -119,22 +151,26 @@ async fn dry_run(study: &Study, output: Output) -> anyhow::Result<()> {
             "fold",
             "seed",
             "training\ncases",
-            "validation\ncases",
+            "scored\ncases",
             "training\nslices",
             "steps",
             "samples\nseen",
         ];
         let rows = runs.iter().map(|run| {
-            let numbers = [
+            let Budget { training_slices, steps, samples_seen, .. } = run.budget;
+            let counts = [
                 run.id.fold as u64,
                 run.id.seed,
                 run.training_cases as u64,
-                run.validation_cases as u64,
-                run.budget.training_slices as u64,
-                run.budget.steps,
-                run.budget.samples_seen,
+                run.scored_cases as u64,
+            ]
+            .map(|n| n.to_string());
+            let budget = [
+                training_slices.map_or("-".into(), |n| n.to_string()),
+                steps.to_string(),
+                samples_seen.to_string(),
             ];
-            [run.id.model.clone()].into_iter().chain(numbers.map(|n| n.to_string())).collect()
+            [run.id.model.clone()].into_iter().chain(counts).chain(budget).collect()
         });
         study.models.iter().map(describe_model).collect::<String>() + &table(&header, 1, rows)
     })
@@ -145,6 +181,10 @@ fn describe_model(model: &Model) -> String {
     let mut text = format!("[[model]]\nname = {:?}\nseeds = {:?}\n", model.name, model.seeds);
     if let Some(steps) = model.checkpoint_every {
         text += &format!("checkpoint_every = {steps}\n");
+    }
+    if let Some(pretrained) = &model.pretrained {
+        text +=
+            &format!("init = {}\ninit_part = {}\n", json!(pretrained.file), json!(pretrained.part));
     }
     for (key, value) in model.settings.by_key() {
         text += &format!("{key} = {value}");

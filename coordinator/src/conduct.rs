@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::anyhow;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use willis_proto::{Welcome, order};
 use willis_store::Folder;
-use willis_study::{Model, RunId, RunSpec, Study};
+use willis_study::{Model, PlannedRun, RunSpec, Study};
 
 use crate::gang::Attempt;
 use crate::halt::Halt;
@@ -21,7 +21,7 @@ use crate::{Interrupted, Observer, Report, schedule};
 const PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) async fn conduct(
-    study: &Study,
+    mut study: Study,
     store: &Folder,
     mut workers: Vec<Worker>,
     observer: &Observer,
@@ -32,27 +32,30 @@ pub(crate) async fn conduct(
     let data = tokio::select! {
         biased;
         () = halt.halted() => return Err(Interrupted.into()),
-        data = PreparedData::gather(study, &mut workers, observer) => data?,
+        data = PreparedData::gather(&study, &mut workers, observer) => data?,
     };
     tracing::info!("prepared {} cases; {} were in the store already", data.fresh, data.reused);
 
     // A study that is refused must not displace a coordinator that is at work.
-    let conductor = Conductor { study, data: &data, observer, halt };
-    study.runs().try_for_each(|(id, model)| conductor.steps(&id, model).map(drop))?;
-    records::check_or_record(store, study, &data).await?;
+    let planned = study.settle(|settings| data.summaries(settings))?;
+    data.check_for_copies(&study)?;
+    records::check_or_record(store, &study, &data).await?;
     let term = Term::claim(store, &study.name).await?;
 
+    let conductor = Conductor { study: &study, planned: &planned, data: &data, observer, halt };
     let results = tokio::select! {
         results = conductor.run_all(&term, workers) => results?,
         never = conductor.watch(&term) => match never {},
     };
-    let report = Report::new(study, store, &term.report_name(), &data, results);
+    let report = Report::new(&study, store, &term.report_name(), &data, results);
     store.put_object(&term.report_name(), serde_json::to_vec_pretty(&report)?.into()).await?;
     Ok(report)
 }
 
 struct Conductor<'a> {
     study: &'a Study,
+    /// In the order of the study's runs.
+    planned: &'a [PlannedRun],
     data: &'a PreparedData,
     observer: &'a Observer,
     halt: &'a Halt,
@@ -62,8 +65,9 @@ impl Conductor<'_> {
     /// The result of every run, in the study's order.
     async fn run_all(&self, term: &Term, mut idle: Vec<Worker>) -> anyhow::Result<Vec<RunResult>> {
         let runs: Vec<_> = self.study.runs().collect();
-        let batches: Vec<_> = runs.iter().map(|(_, model)| model.settings.batch).collect();
-        let gang_sizes = schedule::gang_sizes(&batches, idle.len());
+        let limits: Vec<_> =
+            runs.iter().map(|(_, model)| schedule::most_members(&model.settings)).collect();
+        let gang_sizes = schedule::gang_sizes(&limits, idle.len());
         let mut results = Vec::new();
         for (id, _) in &runs {
             results.push(term.run(id).result().await?);
@@ -84,7 +88,7 @@ impl Conductor<'_> {
                 && let Some(run) = waiting.pop_front_if(|run| gang_sizes[*run] <= idle.len())
             {
                 let mut members = idle.split_off(idle.len() - gang_sizes[run]);
-                let attempt = self.attempt(term, &runs[run].0, runs[run].1)?;
+                let attempt = self.attempt(term, &self.planned[run], runs[run].1);
                 gangs.push(async move { (run, attempt.carry_out(&mut members).await, members) });
             }
             let Some((run, result, members)) = gangs.next().await else { break };
@@ -98,14 +102,13 @@ impl Conductor<'_> {
             .collect())
     }
 
-    fn steps(&self, id: &RunId, model: &Model) -> anyhow::Result<u64> {
-        let (cases, fold) = (self.data.cases(&model.settings), &self.study.folds[id.fold]);
-        let training: Vec<_> = fold.train.iter().map(|case| &cases[case].summary).collect();
-        Ok(model.settings.budget(&training).with_context(|| id.to_string())?.steps)
-    }
-
-    fn attempt(&self, term: &Term, id: &RunId, model: &Model) -> anyhow::Result<Attempt<'_>> {
-        let Self { study, data, observer, halt } = *self;
+    fn attempt(
+        &self,
+        term: &Term,
+        PlannedRun { id, budget, .. }: &PlannedRun,
+        model: &Model,
+    ) -> Attempt<'_> {
+        let Self { study, data, observer, halt, .. } = *self;
         let (cases, fold) = (data.cases(&model.settings), &study.folds[id.fold]);
         let select =
             |ids: &[String]| ids.iter().map(|id| (id.clone(), cases[id].clone())).collect();
@@ -113,12 +116,24 @@ impl Conductor<'_> {
             id: id.clone(),
             settings: model.settings.clone(),
             network: model.settings.network(study.dataset.labels.len()),
-            steps: self.steps(id, model)?,
+            pretrained: model.pretrained.clone(),
+            steps: budget.steps,
             training: select(&fold.train),
-            validation: select(&fold.val),
+            selection: select(if model.settings.validate_every > 0 {
+                fold.for_selection()
+            } else {
+                &[]
+            }),
+            scored: select(fold.scored()),
         };
-        let (checkpoint_every, dataset) = (model.checkpoint_every, &study.dataset);
-        Ok(Attempt { run, checkpoint_every, dataset, records: term.run(id), observer, halt })
+        Attempt {
+            run,
+            checkpoint_every: model.checkpoint_every,
+            study,
+            records: term.run(id),
+            observer,
+            halt,
+        }
     }
 
     /// Halts the study if another coordinator takes it, and tells of a failure that takes a while

@@ -4,31 +4,28 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, ensure};
-use willis_dataset::{Dataset, Mask, PreparedCase, compute};
-use willis_imaging::Orientation;
+use willis_dataset::{Mask, PreparedCase, compute};
+use willis_imaging::{Geometry, Orientation};
 use willis_proto::MaskChunk;
 use willis_scoring::{Overlap, Scores};
 use willis_store::{Digest, Object};
+use willis_study::{RunSpec, Study};
 
 use crate::records::RunRecords;
 
-/// The validation cases of one run. Each counts exactly once.
+/// The scored cases of one run. Each counts exactly once.
 pub(crate) struct Evaluation<'a> {
-    dataset: &'a Dataset,
+    study: &'a Study,
     records: &'a RunRecords,
-    cases: &'a [(String, PreparedCase)],
-    /// The masks that have only partly arrived, by index into `cases`.
+    run: &'a RunSpec,
+    /// The masks that have only partly arrived, by index among the scored cases.
     arriving: BTreeMap<u32, Vec<u8>>,
     scored: BTreeMap<String, (Overlap, Object)>,
 }
 
 impl<'a> Evaluation<'a> {
-    pub fn new(
-        dataset: &'a Dataset,
-        records: &'a RunRecords,
-        cases: &'a [(String, PreparedCase)],
-    ) -> Self {
-        Self { dataset, records, cases, arriving: BTreeMap::new(), scored: BTreeMap::new() }
+    pub fn new(study: &'a Study, records: &'a RunRecords, run: &'a RunSpec) -> Self {
+        Self { study, records, run, arriving: BTreeMap::new(), scored: BTreeMap::new() }
     }
 
     pub fn scored_count(&self) -> usize {
@@ -37,7 +34,7 @@ impl<'a> Evaluation<'a> {
 
     /// Takes a chunk, and scores its case if that completes it.
     pub async fn receive(&mut self, chunk: MaskChunk) -> anyhow::Result<()> {
-        let (id, case) = self.cases.get(chunk.case as usize).context("a mask for no case")?;
+        let (id, case) = self.run.scored.get(chunk.case as usize).context("a mask for no case")?;
         ensure!(!self.scored.contains_key(id), "{id} was predicted twice");
         let mut classes = self.arriving.remove(&chunk.case).unwrap_or_default();
         classes.extend(chunk.classes);
@@ -61,10 +58,17 @@ impl<'a> Evaluation<'a> {
         case: &PreparedCase,
         classes: Vec<u8>,
     ) -> anyhow::Result<(Overlap, Object)> {
-        let mask = &self.dataset.case(id).context("it is not in the dataset")?.mask;
-        let (address, bytes) =
-            (self.dataset.folder.address(mask), self.dataset.folder.read(mask).await?);
-        let (labels, digest) = (self.dataset.label_values(), case.mask_digest.clone());
+        let dataset = &self.study.dataset;
+        let files = dataset.files(
+            dataset.case(id).context("it is not in the dataset")?,
+            &self.run.settings.channels,
+        )?;
+        let (bytes, scan) = tokio::try_join!(
+            dataset.folder.read(&files.mask),
+            dataset.folder.read(&files.images[0].file)
+        )?;
+        let (address, labels, digest) =
+            (dataset.folder.address(&files.mask), files.labels, case.mask_digest.clone());
         let (overlap, file) = compute(move || {
             ensure!(Digest::of(&bytes) == digest, "{address} has changed since the study began");
             let truth = Mask::decode_declared(&address, &bytes, &labels)?;
@@ -73,7 +77,13 @@ impl<'a> Evaluation<'a> {
             let prediction: Vec<u16> =
                 classes.into_iter().map(|class| label_of_class[usize::from(class)]).collect();
             let overlap = Overlap::count(grid, &truth.labels.voxels, &prediction);
-            Ok((overlap, truth.geometry.encode_labels(&prediction)?))
+            // A scan's header may state the grid otherwise than its mask's.
+            let geometry = Geometry::decode(&scan)?;
+            geometry
+                .grid()
+                .check_same(grid)
+                .context("its scan has changed since the study began")?;
+            Ok((overlap, geometry.encode_labels(&prediction)?))
         })
         .await?;
         let name = format!("{}/{id}.nii.gz", self.records.predictions_folder());
@@ -82,11 +92,11 @@ impl<'a> Evaluation<'a> {
 
     /// The scores and the stored masks. A missing case is an error, not a smaller sample.
     pub fn finish(self) -> anyhow::Result<(Scores, Vec<Object>)> {
-        let ids = self.cases.iter().map(|(id, _)| id);
+        let ids = self.run.scored.iter().map(|(id, _)| id);
         let missing: Vec<_> = ids.filter(|id| !self.scored.contains_key(*id)).collect();
         ensure!(missing.is_empty(), "no prediction arrived for {missing:?}");
         let (overlaps, masks) =
             self.scored.into_iter().map(|(id, (overlap, mask))| ((id, overlap), mask)).unzip();
-        Ok((Scores::new(&self.dataset.label_values(), &overlaps), masks))
+        Ok((Scores::new(&self.study.scored_values(), &overlaps), masks))
     }
 }

@@ -24,7 +24,7 @@ pub enum Unpredicted {
 /// The scores of one folder against another.
 #[derive(Clone, Debug, Serialize)]
 pub struct FolderScores {
-    /// Every value but 0 in any mask.
+    /// Those that the dataset declares, or else every value but 0 in any mask.
     pub labels: Vec<u16>,
     /// For each of those.
     #[serde(flatten)]
@@ -53,8 +53,9 @@ pub async fn score_folders(
         problems.0.extend(missing.iter().map(|name| Problem::new(name, "it has no prediction")));
     }
 
+    let declared = truth.declared.as_deref();
     let compare = async |id: &String| {
-        let masks = tokio::join!(truth.read(id), prediction.read(id));
+        let masks = tokio::join!(truth.read(id, declared), prediction.read(id, declared));
         let mut problems = Problems::default();
         match (problems.check(masks.0), problems.check(masks.1)) {
             (Some(truth), Some(prediction)) => {
@@ -77,7 +78,9 @@ pub async fn score_folders(
         anyhow!("these masks cannot be scored:{problems}{hint}")
     })?;
 
-    let (labels, notes) = settle_labels(&pairs)?;
+    let notes: Vec<_> = pairs.values().flat_map(|pair| pair.notes.clone()).collect();
+    let labels =
+        declared.map_or_else(|| found_labels(&pairs, &notes), |labels| Ok(labels.into()))?;
     let overlaps = pairs.into_iter().map(|(id, pair)| (id, pair.overlap)).collect();
     Ok(FolderScores {
         scores: Scores::new(&labels, &overlaps),
@@ -88,7 +91,7 @@ pub async fn score_folders(
 }
 
 /// The labels of all masks, provided that they mean the same in each.
-fn settle_labels(pairs: &BTreeMap<String, Pair>) -> anyhow::Result<(Vec<u16>, Vec<Problem>)> {
+fn found_labels(pairs: &BTreeMap<String, Pair>, notes: &[Problem]) -> anyhow::Result<Vec<u16>> {
     let [truth, predicted] = [0, 1].map(|side| -> BTreeSet<u16> {
         pairs.values().flat_map(|pair| &pair.labels[side]).copied().collect()
     });
@@ -100,26 +103,27 @@ fn settle_labels(pairs: &BTreeMap<String, Pair>) -> anyhow::Result<(Vec<u16>, Ve
     if labels.is_empty() {
         labels.push(1);
     }
-    let notes: Vec<_> = pairs.values().flat_map(|pair| pair.notes.clone()).collect();
     if let Some(note) = notes.first().filter(|_| labels != [1]) {
         bail!(
             "{note}, but other masks make the labels {labels:?}; give it the label that is meant"
         );
     }
-    Ok((labels, notes))
+    Ok(labels)
 }
 
 /// A folder's masks, by case id.
 struct Masks {
     folder: Folder,
     files: BTreeMap<String, String>,
+    /// The labels, if the folder is a dataset.
+    declared: Option<Vec<u16>>,
 }
 
 impl Masks {
     async fn list(address: &str) -> anyhow::Result<Self> {
         let folder = Folder::open(address)?;
         let names = folder.list("").await?;
-        let mut files = BTreeMap::new();
+        let (mut files, mut declared) = (BTreeMap::new(), None);
         // nnU-Net leaves a dataset.json beside its predictions, which is no dataset's description.
         let is_flat = names
             .iter()
@@ -129,6 +133,7 @@ impl Masks {
                 .layout_problems()
                 .into_result()
                 .map_err(|problems| anyhow!("{folder} is incomplete:{problems}"))?;
+            declared = Some(dataset.label_values());
             files.extend(dataset.cases.into_iter().map(|case| (case.id, case.mask)));
         } else {
             for name in names.iter().filter(|name| !name.contains('/') && !is_hidden(name)) {
@@ -140,7 +145,7 @@ impl Masks {
             }
         }
         ensure!(!files.is_empty(), "{folder} does not exist or holds no .nii or .nii.gz files");
-        Ok(Self { folder, files })
+        Ok(Self { folder, files, declared })
     }
 
     /// The addresses of the masks that `other` has no counterpart of.
@@ -149,14 +154,19 @@ impl Masks {
         unmatched.map(|(_, name)| self.folder.address(name))
     }
 
-    async fn read(&self, id: &str) -> Result<(String, Mask), Problem> {
+    async fn read(&self, id: &str, declared: Option<&[u16]>) -> Result<(String, Mask), Problem> {
         let address = self.folder.address(&self.files[id]);
         let bytes = self
             .folder
             .read(&self.files[id])
             .await
             .map_err(|error| Problem::new(&address, error))?;
+        let declared = declared.map(<[u16]>::to_vec);
         compute(move || {
+            if let Some(declared) = declared {
+                return Mask::decode_declared(&address, &bytes, &declared)
+                    .map(|mask| (address, mask));
+            }
             let mut mask = Mask::decode(&address, &bytes)?;
             // What image tools save for "true".
             if mask.labels.present == [255] {

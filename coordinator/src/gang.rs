@@ -3,11 +3,11 @@
 use anyhow::{Context, anyhow, bail, ensure};
 use futures::FutureExt;
 use futures::future::select_all;
-use willis_dataset::Dataset;
+
 use willis_proto::worker_message::Body;
 use willis_proto::{Checkpoint, StartRun, StopRun, order};
 use willis_store::Object;
-use willis_study::RunSpec;
+use willis_study::{RunSpec, Study};
 
 use crate::evaluation::Evaluation;
 use crate::halt::Halt;
@@ -19,7 +19,7 @@ use crate::{Observer, Progress, schedule};
 pub(crate) struct Attempt<'a> {
     pub run: RunSpec,
     pub checkpoint_every: Option<u64>,
-    pub dataset: &'a Dataset,
+    pub study: &'a Study,
     pub records: RunRecords,
     pub observer: &'a Observer,
     pub halt: &'a Halt,
@@ -30,7 +30,8 @@ struct Gathered<'a> {
     start_step: Option<u64>,
     /// Of the newest checkpoint that is known to be good.
     saved_step: u64,
-    weights: Option<Object>,
+    /// With their step.
+    weights: Option<(u64, Object)>,
     evaluation: Evaluation<'a>,
     /// The first, with the name of the member that reported it.
     interruption: Option<String>,
@@ -61,6 +62,10 @@ impl Attempt<'_> {
         self.halt.fail(error.context(self.run.id.to_string()));
     }
 
+    fn slots(&self, members: usize) -> Vec<std::ops::Range<usize>> {
+        schedule::slots(self.run.settings.batch, self.run.settings.slot_group(), members)
+    }
+
     async fn start(&self, members: &[Worker]) -> anyhow::Result<()> {
         let on_the_wire = |saved: SavedCheckpoint| Checkpoint {
             step: saved.step,
@@ -79,10 +84,8 @@ impl Attempt<'_> {
             weights_name: self.records.weights_name(),
             ..StartRun::default()
         };
-        for (rank, slots) in
-            schedule::slots(self.run.settings.batch, members.len()).into_iter().enumerate()
-        {
-            let cases = schedule::predictions(self.run.validation.len(), members.len(), rank);
+        for (rank, slots) in self.slots(members.len()).into_iter().enumerate() {
+            let cases = schedule::predictions(self.run.scored.len(), members.len(), rank);
             members[rank].send(order::Body::StartRun(StartRun {
                 rank: rank as u32,
                 first_slot: slots.start as u32,
@@ -97,7 +100,7 @@ impl Attempt<'_> {
     /// Listens until each member has ended, failed or vanished. After anything goes wrong the
     /// members are stopped but still heard, because the leader then saves a last checkpoint.
     async fn supervise(&self, members: &mut [Worker]) -> Gathered<'_> {
-        let evaluation = Evaluation::new(self.dataset, &self.records, &self.run.validation);
+        let evaluation = Evaluation::new(self.study, &self.records, &self.run);
         let mut gathered = Gathered {
             start_step: None,
             saved_step: 0,
@@ -136,7 +139,7 @@ impl Attempt<'_> {
     }
 
     async fn take(&self, body: Body, gathered: &mut Gathered<'_>) -> anyhow::Result<()> {
-        let RunSpec { id: run, steps, settings, validation, .. } = &self.run;
+        let RunSpec { id: run, steps, settings, scored, .. } = &self.run;
         match body {
             Body::RunStarted(started) => match gathered.start_step {
                 Some(step) => {
@@ -164,12 +167,14 @@ impl Attempt<'_> {
                     tracing::info!("{run}: saved at step {step}");
                 }
             }
-            Body::WeightsSaved(object) => gathered.weights = Some(object.into()),
+            Body::WeightsSaved(Checkpoint { step, object: Some(object) }) => {
+                gathered.weights = Some((step, object.into()))
+            }
             Body::MaskChunk(_) if self.halt.is_halted() => {}
             Body::MaskChunk(chunk) => {
                 gathered.evaluation.receive(chunk).await?;
                 let done = gathered.evaluation.scored_count();
-                (self.observer)(Progress::Scored { run, done, total: validation.len() });
+                (self.observer)(Progress::Scored { run, done, total: scored.len() });
             }
             _ => bail!("a worker answered out of turn"),
         }
@@ -179,20 +184,22 @@ impl Attempt<'_> {
     async fn commit(&self, gathered: Gathered<'_>, members: usize) -> anyhow::Result<RunResult> {
         let Self { run, records, .. } = self;
         let (scores, masks) = gathered.evaluation.finish()?;
-        let weights = gathered.weights.context("its leader stored no weights")?;
+        let (weights_step, weights) = gathered.weights.context("its leader stored no weights")?;
         let bundle = Bundle {
             run: &run.id,
             network: &run.network,
             settings: &run.settings,
-            labels: &self.dataset.labels,
+            labels: &self.study.dataset.labels,
+            pretrained: run.pretrained.as_ref(),
             weights: weights.clone(),
         };
         records.commit_bundle(bundle).await?;
-        let slots = schedule::slots(run.settings.batch, members);
+
         let result = RunResult {
             steps: run.steps,
             resumed_from: gathered.start_step.filter(|&step| step > 0),
-            slots_per_worker: slots.iter().map(ExactSizeIterator::len).collect(),
+            weights_step,
+            slots_per_worker: self.slots(members).iter().map(ExactSizeIterator::len).collect(),
             bundle: records.bundle_folder(),
             weights,
             predictions: records.predictions_folder(),

@@ -45,7 +45,7 @@ pub struct LocalCluster<'a> {
 impl LocalCluster<'_> {
     /// Runs or resumes the study. No worker outlives this call, nor, since a worker ends with its
     /// connection, this process.
-    pub async fn run(self, study: &Study, store: &Folder) -> anyhow::Result<Report> {
+    pub async fn run(self, study: Study, store: &Folder) -> anyhow::Result<Report> {
         let mut server = Server::start()?;
         let spawn = |index| {
             let coordinator = format!("http://{}", server.address);

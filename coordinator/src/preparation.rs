@@ -8,7 +8,7 @@ use futures::future::try_join_all;
 use willis_dataset::{Preparation, Prepared, PreparedCase, Problems, cases_at_once};
 use willis_proto::worker_message::Body;
 use willis_proto::{PrepareCase, order};
-use willis_study::{Settings, Study};
+use willis_study::{Settings, Study, Summaries};
 
 use crate::server::Worker;
 use crate::{Observer, Progress};
@@ -73,6 +73,35 @@ impl PreparedData {
         }
         problems.into_result().map_err(Study::unusable)?;
         Ok(Self { inputs, fresh, reused })
+    }
+
+    /// Refuses a scan that is scored and, under another name, also learnt from.
+    pub fn check_for_copies(&self, study: &Study) -> anyhow::Result<()> {
+        for (cases, &index) in self
+            .inputs
+            .values()
+            .flat_map(|cases| study.folds_to_run.iter().map(move |fold| (cases, fold)))
+        {
+            let fold = &study.folds[index];
+            let seen: HashMap<_, _> = fold
+                .train
+                .iter()
+                .chain(fold.for_selection())
+                .map(|id| (&cases[id].voxels.digest, id))
+                .collect();
+            if let Some((id, copy)) =
+                fold.scored().iter().find_map(|id| Some((id, seen.get(&cases[id].voxels.digest)?)))
+            {
+                bail!(
+                    "{id} and {copy} are the same scan, on both sides of fold {index}; name one in [data] exclude"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub fn summaries(&self, settings: &Settings) -> Summaries<'_> {
+        self.cases(settings).iter().map(|(id, case)| (id.as_str(), &case.summary)).collect()
     }
 
     /// The cases of a model of the study.

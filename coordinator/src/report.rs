@@ -16,7 +16,7 @@ pub struct Report {
     pub study: String,
     /// The path or URL of this report.
     pub report: String,
-    /// What was segmented.
+    /// What was scored.
     pub labels: Vec<Label>,
     /// The cases that this invocation had to prepare.
     pub prepared_cases: usize,
@@ -40,13 +40,15 @@ pub struct RunReport {
     pub steps: u64,
     /// The checkpoint that its last gang started from.
     pub resumed_from: Option<u64>,
-    /// How that gang divided the batch.
+    /// The step after which its weights were kept: the last, unless validation chose another.
+    pub weights_step: u64,
+    /// How its last gang divided the batch.
     pub slots_per_worker: Vec<usize>,
     /// The folder of the trained model.
     pub bundle: String,
     /// The safetensors file in it.
     pub weights: String,
-    /// The folder of the validation cases' masks.
+    /// The folder of the scored cases' masks.
     pub predictions: String,
     /// Their scores.
     #[serde(flatten)]
@@ -67,6 +69,7 @@ impl Report {
             state: "finished",
             steps: result.steps,
             resumed_from: result.resumed_from,
+            weights_step: result.weights_step,
             slots_per_worker: result.slots_per_worker,
             bundle: store.address(&result.bundle),
             weights: store.address(&result.weights.name),
@@ -76,7 +79,7 @@ impl Report {
         Self {
             study: study.name.clone(),
             report: store.address(name),
-            labels: study.dataset.labels.clone(),
+            labels: study.scored_labels.clone(),
             prepared_cases: data.fresh,
             reused_cases: data.reused,
             models: study.models.clone(),

@@ -3,28 +3,35 @@
 use std::ops::Range;
 
 use willis_collective::share;
+use willis_study::Settings;
 
-/// The number of workers for each of a study's runs, given their batch sizes.
+/// The number of workers for each of a study's runs, given the most that each can use.
 ///
 /// Whole runs side by side need no communication, so runs get one worker each for as long as they
 /// fill all workers, and the last few share them out. Finished runs are counted too: a resumed run
 /// then divides its batch as before, and so ends with the same bits.
-pub fn gang_sizes(batches: &[usize], workers: usize) -> Vec<usize> {
-    let left_over = batches.len() % workers;
-    let alone = batches.len() - left_over;
-    let size = |(run, &batch): (usize, &usize)| match run.checked_sub(alone) {
+pub fn gang_sizes(limits: &[usize], workers: usize) -> Vec<usize> {
+    let left_over = limits.len() % workers;
+    let alone = limits.len() - left_over;
+    let size = |(run, &limit): (usize, &usize)| match run.checked_sub(alone) {
         None => 1,
-        Some(index) => share(workers, left_over, index).len().min(batch),
+        Some(index) => share(workers, left_over, index).len().min(limit),
     };
-    batches.iter().enumerate().map(size).collect()
+    limits.iter().enumerate().map(size).collect()
 }
 
-/// The slots of each member of a gang.
-pub fn slots(batch: usize, members: usize) -> Vec<Range<usize>> {
-    (0..members).map(|rank| share(batch, members, rank)).collect()
+/// The most workers that a run can use.
+pub fn most_members(settings: &Settings) -> usize {
+    settings.batch.div_ceil(settings.slot_group())
 }
 
-/// The validation cases that a member predicts.
+/// The slots of each member of a gang. Each `group` of consecutive slots stays together.
+pub fn slots(batch: usize, group: usize, members: usize) -> Vec<Range<usize>> {
+    let groups = (0..members).map(|rank| share(batch.div_ceil(group), members, rank));
+    groups.map(|groups| groups.start * group..batch.min(groups.end * group)).collect()
+}
+
+/// The scored cases that a member predicts.
 pub fn predictions(cases: usize, members: usize, rank: usize) -> impl Iterator<Item = usize> {
     (rank..cases).step_by(members)
 }
@@ -44,7 +51,13 @@ mod tests {
     #[test]
     fn no_member_is_without_a_slot() {
         assert_eq!(gang_sizes(&[2], 3), [2]);
-        assert_eq!(slots(5, 3), [0..2, 2..4, 4..5]);
+        assert_eq!(slots(5, 1, 3), [0..2, 2..4, 4..5]);
+    }
+
+    #[test]
+    fn a_norm_group_is_never_divided() {
+        assert_eq!(slots(10, 4, 2), [0..8, 8..10]);
+        assert_eq!(slots(24, 4, 4), [0..8, 8..16, 16..20, 20..24]);
     }
 
     #[test]

@@ -7,7 +7,7 @@ use anyhow::Context;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use willis_dataset::compute;
-use willis_engine::{Network, State, Trainer};
+use willis_engine::{Network, State, Trainer, load_pretrained};
 use willis_proto::worker_message::Body;
 use willis_proto::{Checkpoint, StartRun};
 use willis_store::{Error, Folder};
@@ -40,7 +40,11 @@ pub fn restore(
             Err(error) => return Err(error.into()),
         }
     }
-    Ok(State::initial(network, run.settings.optimiser, run.id.seed))
+    let mut state = State::initial(network, run.settings.optimiser, run.id.seed);
+    if let Some(pretrained) = &run.pretrained {
+        Handle::current().block_on(load_pretrained(network, pretrained, &mut state.values))?;
+    }
+    Ok(state)
 }
 
 /// Uploads the leader's checkpoints while it trains on, one at a time.

@@ -6,8 +6,7 @@ use std::thread::Scope;
 
 use futures::future::try_join_all;
 use tokio::runtime::Handle;
-use willis_dataset::CaseCache;
-use willis_dataset::slices::{Sample, sample};
+use willis_dataset::{CaseCache, Sample};
 use willis_study::{RunSpec, Samples};
 
 const STEPS_AHEAD: usize = 2;
@@ -15,7 +14,7 @@ const STEPS_AHEAD: usize = 2;
 /// The samples in some slots of a run.
 pub struct Loader<'a> {
     pub run: &'a RunSpec,
-    pub samples: &'a Samples,
+    pub samples: &'a Samples<'a>,
     pub slots: Range<usize>,
     pub cache: &'a CaseCache,
 }
@@ -37,14 +36,8 @@ impl<'a> Loader<'a> {
 
     async fn load(&self, step: u64) -> anyhow::Result<Vec<Sample>> {
         let load_slot = async |slot| {
-            let (draw, warp) = self.samples.at(step, slot);
-            let case = self.cache.get(&self.run.training[draw.case].1.voxels).await?;
-            Ok(sample(
-                &case,
-                draw.plane.slice(case.shape(), draw.index),
-                &warp,
-                self.run.settings.size,
-            ))
+            let (_, case) = &self.run.training[self.samples.case(step, slot)];
+            Ok(self.samples.cut(step, slot, &self.cache.get(&case.voxels).await?))
         };
         try_join_all(self.slots.clone().map(load_slot)).await
     }
@@ -73,7 +66,7 @@ mod tests {
             vec!["dwi".into()],
             dataset.layout.default_planes(),
         );
-        let settings = Settings { size: [8, 8], batch: 5, ..defaults };
+        let settings = Settings { size: vec![8, 8], batch: 5, ..defaults };
         let mut training = Vec::new();
         for case in &dataset.cases {
             let files = dataset.files(case, &settings.channels).unwrap();
@@ -90,7 +83,9 @@ mod tests {
             settings,
             steps: 250,
             training,
-            validation: vec![],
+            pretrained: None,
+            selection: vec![],
+            scored: vec![],
         }
     }
 
@@ -99,7 +94,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let store = Folder::open(root.path().join("store").to_str().unwrap()).unwrap();
         let run = run(root.path(), &store).await;
-        let samples = run.samples().unwrap();
+        let samples = Samples::new(&run).unwrap();
         let load_all = async |slots: Range<usize>| {
             let loader = Loader {
                 run: &run,
@@ -119,7 +114,7 @@ mod tests {
         }
 
         // One slot of five needs two of the ten cases, and loads without the others.
-        let needed: Vec<_> = (0..run.steps).map(|step| samples.at(step, 4).0.case).collect();
+        let needed: Vec<_> = (0..run.steps).map(|step| samples.case(step, 4)).collect();
         let others: Vec<_> = (0..10).filter(|case| !needed.contains(case)).collect();
         assert_eq!(others.len(), 8);
         for case in others {

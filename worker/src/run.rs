@@ -6,9 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, anyhow};
 use tokio::runtime::Handle;
 use willis_collective::{Alone, Broken, Collective, Membership, Ring};
-use willis_engine::{Network, Predictor, StepError, Trainer};
+use willis_dataset::{CaseVoxels, PreparedCase};
+use willis_engine::{DeviceError, Network, Predictor, Role, StepError, Trainer};
 use willis_proto::worker_message::Body;
-use willis_proto::{MASK_CHUNK_VOXELS, MaskChunk, RunEnded, RunStarted, StartRun, StepTaken};
+use willis_proto::{
+    Checkpoint, MASK_CHUNK_VOXELS, MaskChunk, RunEnded, RunStarted, StartRun, StepTaken,
+};
+use willis_scoring::mean_class_dice;
 use willis_study::{RunSpec, Samples};
 
 use crate::Workplace;
@@ -28,6 +32,12 @@ impl From<anyhow::Error> for Exit {
     }
 }
 
+impl From<DeviceError> for Exit {
+    fn from(error: DeviceError) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
 impl From<Broken> for Exit {
     fn from(error: Broken) -> Self {
         Self::Interrupted(error.to_string())
@@ -41,9 +51,12 @@ pub fn take_part(
     stop: Arc<AtomicBool>,
 ) -> anyhow::Result<Body> {
     let run: RunSpec = serde_json::from_slice(&order.run_json)?;
-    workplace.cache.keep_only(run.training.iter().map(|(_, case)| &case.voxels));
-    let network = Arc::new(Network::new(run.network));
-    let member = Member { workplace, order, samples: run.samples()?, run, network, stop };
+    workplace
+        .cache
+        .keep_only(run.training.iter().chain(&run.selection).map(|(_, case)| &case.voxels));
+    let network = Arc::new(Network::new(run.network.clone()));
+    let member =
+        Member { workplace, order, samples: Samples::new(&run)?, run: &run, network, stop };
     match member.train_and_predict() {
         Ok(()) => Ok(Body::RunEnded(RunEnded { interruption: None })),
         Err(Exit::Interrupted(reason)) => {
@@ -56,8 +69,8 @@ pub fn take_part(
 struct Member<'a> {
     workplace: &'a Workplace,
     order: &'a StartRun,
-    run: RunSpec,
-    samples: Samples,
+    run: &'a RunSpec,
+    samples: Samples<'a>,
     network: Arc<Network>,
     stop: Arc<AtomicBool>,
 }
@@ -69,9 +82,13 @@ impl Member<'_> {
         workplace.outbox.send_blocking(Body::RunStarted(RunStarted { step: state.step }));
         let mut saver =
             (order.rank == 0).then(|| Saver::new(workplace, order, network.clone(), state.step));
-        let compute = workplace.compute.clone();
-        let mut trainer =
-            Trainer::new(compute, network.clone(), run.settings.clone(), run.steps, state);
+        let role = Role {
+            settings: run.settings.clone(),
+            steps: run.steps,
+            key: run.id.key(),
+            first_slot: order.first_slot as usize,
+        };
+        let mut trainer = Trainer::new(workplace.compute.clone(), network.clone(), role, state);
 
         let mut outcome = self.train(&mut trainer, saver.as_mut());
         if let (Some(saver), Ok(()) | Err(Exit::Interrupted(_))) = (&mut saver, &outcome) {
@@ -97,12 +114,18 @@ impl Member<'_> {
             let mut gang = self.form_gang()?;
             for batch in batches {
                 self.check_stop()?;
+                // Before the step and not after the last, so that a run which was saved in between validates again.
+                if trainer.steps_taken() > 0
+                    && trainer.steps_taken().is_multiple_of(run.settings.validate_every)
+                {
+                    self.validate(trainer, &mut *gang)?;
+                }
                 let loss = trainer.step(&batch?, &mut *gang).map_err(|error| match error {
                     StepError::Broken(broken) => broken.into(),
                     StepError::NotFinite(_) => {
                         Exit::Failed(self.divergence(trainer.steps_taken(), &error))
                     }
-                    StepError::Device(error) => Exit::Failed(error.into()),
+                    StepError::Device(error) => error.into(),
                 })?;
                 if let Some(saver) = &mut saver {
                     let taken = StepTaken { step: trainer.steps_taken(), loss };
@@ -110,8 +133,50 @@ impl Member<'_> {
                     saver.save_if_due(trainer)?;
                 }
             }
-            Ok(())
+            self.validate(trainer, &mut *gang)
         })
+    }
+
+    /// Scores the current weights on the selection cases, if there are any, and keeps the best.
+    fn validate(&self, trainer: &mut Trainer, gang: &mut dyn Collective) -> Result<(), Exit> {
+        let Self { order, run, .. } = self;
+        if run.selection.is_empty() {
+            return Ok(());
+        }
+        let (predictor, mut scores) =
+            (self.predictor(trainer.values()?), vec![0.0; run.selection.len()]);
+        let cases = run.selection.iter().zip(&mut scores);
+        for (case, score) in cases.skip(order.rank as usize).step_by(order.ring_addresses.len()) {
+            let (voxels, classes) = self.predict_case(&predictor, case)?;
+            *score = mean_class_dice(voxels.classes(), &classes) as f32;
+        }
+        gang.all_reduce(&mut scores)?;
+        let mean = scores.iter().copied().map(f64::from).sum::<f64>() / scores.len() as f64;
+        if order.rank == 0 {
+            tracing::info!(
+                "{}: validation Dice {mean:.4} after step {}",
+                run.id,
+                trainer.steps_taken()
+            );
+        }
+        Ok(trainer.keep_if_best(mean)?)
+    }
+
+    fn predictor(&self, values: Vec<f32>) -> Predictor<'_> {
+        Predictor::new(&self.workplace.compute, &self.network, &self.run.settings, values)
+    }
+
+    fn predict_case(
+        &self,
+        predictor: &Predictor,
+        (id, case): &(String, PreparedCase),
+    ) -> Result<(CaseVoxels, Vec<u8>), Exit> {
+        self.check_stop()?;
+        let voxels = Handle::current().block_on(self.workplace.cache.get(&case.voxels))?;
+        let classes = predictor
+            .predict(&voxels, &case.summary)
+            .with_context(|| format!("cannot predict {id}"))?;
+        Ok((voxels, classes))
     }
 
     fn form_gang(&self) -> Result<Box<dyn Collective>, Exit> {
@@ -129,42 +194,31 @@ impl Member<'_> {
     }
 
     fn divergence(&self, step: u64, error: &StepError) -> anyhow::Error {
-        let describe = |slot| {
-            let (draw, _) = self.samples.at(step, slot);
-            format!("{} {} {}", self.run.training[draw.case].0, draw.plane, draw.index)
-        };
-        let slices: Vec<_> = (0..self.run.settings.batch).map(describe).collect();
+        let samples: Vec<_> =
+            (0..self.run.settings.batch).map(|slot| self.samples.describe(step, slot)).collect();
         anyhow!(
             "{error} in step {}, so training has diverged. Lower learning_rate or set clip_norm, \
-             under a new model name. The step's slices: {}",
+             under a new model name. The step's samples: {}",
             step + 1,
-            slices.join(", ")
+            samples.join(", ")
         )
     }
 
     /// Streams this member's masks to the coordinator. The leader also stores the weights.
     fn predict(&self, trainer: Trainer) -> Result<(), Exit> {
         let Self { workplace, order, run, network, .. } = self;
-        let runtime = Handle::current();
-        let weights = trainer.state().map_err(anyhow::Error::from)?.weights;
-        drop(trainer);
+        let (step, values) = trainer.finish()?;
         if order.rank == 0 {
-            let file = network.parameters().encode(&[("", &weights)]);
-            let object =
-                runtime.block_on(workplace.store.put_object(&order.weights_name, file.into()));
-            workplace.outbox.send_blocking(Body::WeightsSaved(
-                object.context("cannot save the weights")?.into(),
-            ));
+            let file = network.parameters().encode(&[("", &values)], None);
+            let object = Handle::current()
+                .block_on(workplace.store.put_object(&order.weights_name, file.into()));
+            let object = Some(object.context("cannot save the weights")?.into());
+            workplace.outbox.send_blocking(Body::WeightsSaved(Checkpoint { step, object }));
         }
 
-        let planes = run.settings.prediction_planes.clone();
-        let predictor = Predictor::new(workplace.compute.clone(), network.clone(), weights, planes);
+        let predictor = self.predictor(values);
         for &index in &order.predict {
-            self.check_stop()?;
-            let (id, case) = &run.validation[index as usize];
-            let voxels = runtime.block_on(workplace.cache.get(&case.voxels))?;
-            let classes =
-                predictor.predict(&voxels).with_context(|| format!("cannot predict {id}"))?;
+            let (_, classes) = self.predict_case(&predictor, &run.scored[index as usize])?;
             for chunk in classes.chunks(MASK_CHUNK_VOXELS) {
                 workplace.outbox.send_blocking(Body::MaskChunk(MaskChunk {
                     case: index,

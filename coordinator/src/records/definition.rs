@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use willis_dataset::split::Fold;
 use willis_store::{Digest, Folder};
-use willis_study::{Settings, Study};
+use willis_study::{Part, Settings, Study};
 
 use crate::preparation::{Cases, PreparedData};
 
@@ -18,6 +18,7 @@ type Digests = BTreeMap<String, Digest>;
 #[derive(Serialize, Deserialize)]
 struct Data {
     labels: Vec<u16>,
+    scored_labels: Vec<u16>,
     masks: Digests,
     folds: Vec<Fold>,
 }
@@ -26,6 +27,7 @@ struct Data {
 struct Model {
     settings: Settings,
     prepared: Digests,
+    pretrained: Option<(Option<Digest>, Part)>,
 }
 
 /// Records what is new, and refuses what has changed. Models, folds to run and seeds may be added.
@@ -40,6 +42,7 @@ pub async fn check_or_record(
     };
     let ours = Data {
         labels: study.dataset.label_values(),
+        scored_labels: study.scored_values(),
         masks: digests(data.cases(&study.models[0].settings), |case| &case.mask_digest),
         folds: study.folds.clone(),
     };
@@ -50,7 +53,11 @@ pub async fn check_or_record(
 
     for model in &study.models {
         let prepared = digests(data.cases(&model.settings), |case| &case.voxels.digest);
-        let ours = Model { settings: model.settings.clone(), prepared };
+        let pretrained = model
+            .pretrained
+            .as_ref()
+            .map(|pretrained| (pretrained.digest.clone(), pretrained.part));
+        let ours = Model { settings: model.settings.clone(), prepared, pretrained };
         let recorded =
             first_recorded(store, &format!("{folder}/models/{}.json", model.name), &ours).await?;
         ours.check_same(&recorded).with_context(|| {
@@ -79,6 +86,11 @@ async fn first_recorded<T: Serialize + DeserializeOwned>(
 impl Data {
     fn check_same(&self, recorded: &Self) -> anyhow::Result<()> {
         ensure!(self.labels == recorded.labels, "its labels were {:?}", recorded.labels);
+        ensure!(
+            self.scored_labels == recorded.scored_labels,
+            "it scored the labels {:?}",
+            recorded.scored_labels
+        );
         check_same_cases(&self.masks, &recorded.masks, "mask")?;
         ensure!(
             self.folds == recorded.folds,
@@ -98,6 +110,7 @@ impl Model {
             })
             .collect();
         ensure!(changes.is_empty(), "{}", changes.join("; "));
+        ensure!(self.pretrained == recorded.pretrained, "it started from other weights");
         check_same_cases(&self.prepared, &recorded.prepared, "image")
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use willis_dataset::Label;
 use willis_scoring::Scores;
 use willis_store::{Created, Error, Folder, Object};
-use willis_study::{NetworkSpec, RunId, Settings};
+use willis_study::{NetworkSpec, Pretrained, RunId, Settings};
 
 const WEIGHTS_FILE: &str = "weights.safetensors";
 
@@ -24,6 +24,7 @@ pub struct Bundle<'a> {
     pub network: &'a NetworkSpec,
     pub settings: &'a Settings,
     pub labels: &'a [Label],
+    pub pretrained: Option<&'a Pretrained>,
     /// Named relative to the bundle, which can therefore be copied anywhere.
     pub weights: Object,
 }
@@ -33,6 +34,7 @@ pub struct Bundle<'a> {
 pub struct RunResult {
     pub steps: u64,
     pub resumed_from: Option<u64>,
+    pub weights_step: u64,
     pub slots_per_worker: Vec<usize>,
     pub bundle: String,
     pub weights: Object,

@@ -4,11 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::sync::{Arc, Mutex};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use bytes::Bytes;
 use memmap2::Mmap;
 use tokio::sync::OnceCell;
-use willis_store::{Folder, Object};
+use willis_store::{Error, Folder, Object};
 
 use crate::{CaseVoxels, compute};
 
@@ -30,7 +30,12 @@ impl CaseCache {
     pub async fn get(&self, object: &Object) -> anyhow::Result<CaseVoxels> {
         let cell = self.cases().entry(object.clone()).or_default().clone();
         let fetch = || async {
-            let bytes = self.store.get_object(object).await?;
+            let bytes = self.store.get_object(object).await.map_err(|error| match error {
+                Error::Damaged { .. } | Error::NotFound(_) => anyhow!(
+                    "{error}; delete it and the .json beside it, to have the case prepared again"
+                ),
+                error => error.into(),
+            })?;
             let file = compute(move || spill(&bytes)).await.with_context(|| {
                 let folder = std::env::temp_dir();
                 format!("cannot cache a case in {}; set TMPDIR to a larger disk", folder.display())

@@ -1,14 +1,13 @@
 //! Reading one case and checking that it can be trained on.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use willis_imaging::{Geometry, Labels, Orientation, Scan};
 use willis_store::{Digest, Folder};
 
-use crate::slices::{Plane, foreground_slices};
+use crate::slices::{Plane, components_per_slice};
 use crate::{Problem, Problems};
 
 /// Where one channel of a case is stored.
@@ -46,8 +45,10 @@ pub struct CaseSummary {
     pub read_as_one: Option<f32>,
     /// Right, anterior, superior.
     pub canonical_shape: [usize; 3],
-    /// For each plane, the stretches of slices that hold any label.
-    pub foreground_slices: BTreeMap<Plane, Vec<Range<usize>>>,
+    /// Millimetres, likewise.
+    pub canonical_spacing: [f32; 3],
+    /// For each plane and slice, the number of separate labelled pieces, 8-connected.
+    pub components: BTreeMap<Plane, Vec<usize>>,
 }
 
 impl CaseSummary {
@@ -180,13 +181,15 @@ impl FetchedCase {
         }
         let classes = orientation.to_canonical(&classes);
         let grid = mask.geometry.grid();
+        let spacing = grid.spacing().map(|side| side as f32);
         let summary = CaseSummary {
             shape: grid.shape(),
-            spacing: grid.spacing().map(|side| side as f32),
+            spacing,
             label_voxels,
             read_as_one: mask.labels.read_as_one,
             canonical_shape: orientation.canonical_shape(),
-            foreground_slices: foreground_slices(orientation.canonical_shape(), &classes),
+            canonical_spacing: orientation.per_canonical_axis(spacing),
+            components: components_per_slice(orientation.canonical_shape(), &classes),
         };
         Ok(LoadedCase { summary, channels, classes })
     }

@@ -1,17 +1,21 @@
 //! From a folder of scans to training samples.
 //!
 //! [`Dataset::open`] finds the cases, [`Preparation`] checks and normalises each one into the
-//! store, [`split`] divides them, and [`slices`] draws samples from the prepared cases.
+//! store, [`split`] divides them, a [`Line`] deals them to the slots of each step, and
+//! [`slices`] or [`patches`] cuts samples from them.
 
 mod cache;
 mod case;
 mod inspect;
 mod layout;
+mod line;
 mod normalise;
+pub mod patches;
 pub mod phantom;
 mod prepare;
 mod prepared;
 mod problem;
+mod sample;
 pub mod slices;
 pub mod split;
 
@@ -19,10 +23,12 @@ pub use self::cache::CaseCache;
 pub use self::case::{CaseFiles, CaseSummary, Mask, Source};
 pub use self::inspect::{Inspection, inspect};
 pub use self::layout::{Case, Dataset, Label, Layout, is_hidden};
+pub use self::line::Line;
 pub use self::normalise::Normalisation;
 pub use self::prepare::{Preparation, Prepared, PreparedCase};
 pub use self::prepared::CaseVoxels;
 pub use self::problem::{Problem, Problems};
+pub use self::sample::Sample;
 
 /// Runs heavy work off the threads that serve connections, which would otherwise stall.
 pub async fn compute<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

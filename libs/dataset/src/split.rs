@@ -15,34 +15,75 @@ const SHUFFLE_SEED: u32 = 12345;
 pub struct Fold {
     /// Trained on.
     pub train: Vec<String>,
-    /// Scored.
+    /// Scored, unless there is a test set.
     pub val: Vec<String>,
+    /// Scored, if there are any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub test: Vec<String>,
+}
+
+impl Fold {
+    /// The cases that the run is judged on.
+    pub fn scored(&self) -> &[String] {
+        if self.test.is_empty() { &self.val } else { &self.test }
+    }
+
+    /// The cases that weights may be chosen on: never those that are scored.
+    pub fn for_selection(&self) -> &[String] {
+        if self.test.is_empty() { &[] } else { &self.val }
+    }
 }
 
 /// Shuffles the subjects and cuts them into `count` groups, each of which validates one fold.
 pub fn by_subject(cases: &[Case], count: usize) -> anyhow::Result<Vec<Fold>> {
-    let subjects: BTreeSet<&str> = cases.iter().map(|case| case.subject.as_str()).collect();
-    let mut subjects: Vec<_> = subjects.into_iter().collect();
+    let subjects = shuffled_subjects(cases);
     ensure!(count >= 2, "folds = {count}, but at least 2 are needed; `run = [0]` trains only one");
     ensure!(
         count <= subjects.len(),
         "folds = {count}, but each fold needs a subject and the dataset has {}",
         subjects.len()
     );
-    shuffle_as_numpy(&mut subjects);
-
-    let mut rest = &subjects[..];
+    let mut start = 0;
     let folds = (0..count).map(|fold| {
-        let held_out;
-        (held_out, rest) = rest.split_at(rest.len().div_ceil(count - fold));
-        let held_out: BTreeSet<_> = held_out.iter().copied().collect();
-        let ids = |validates: bool| {
-            let side = cases.iter().filter(|case| held_out.contains(&*case.subject) == validates);
-            side.map(|case| case.id.clone()).collect()
-        };
-        Fold { train: ids(false), val: ids(true) }
+        let held_out = start..start + (subjects.len() - start).div_ceil(count - fold);
+        start = held_out.end;
+        let others = [&subjects[..held_out.start], &subjects[held_out.end..]].concat();
+        Fold {
+            train: cases_of(cases, &others),
+            val: cases_of(cases, &subjects[held_out]),
+            test: Vec::new(),
+        }
     });
     Ok(folds.collect())
+}
+
+/// One fold with these numbers of training, validation and test subjects.
+pub fn by_counts(cases: &[Case], counts @ [train, val, _]: [usize; 3]) -> anyhow::Result<Fold> {
+    let subjects = shuffled_subjects(cases);
+    ensure!(
+        !counts.contains(&0) && counts.into_iter().fold(0, usize::saturating_add) == subjects.len(),
+        "counts = {counts:?}, but they must be above 0 and add up to the dataset's {} subjects",
+        subjects.len()
+    );
+    let [train, val, test] = [0..train, train..train + val, train + val..subjects.len()]
+        .map(|part| cases_of(cases, &subjects[part]));
+    Ok(Fold { train, val, test })
+}
+
+fn shuffled_subjects(cases: &[Case]) -> Vec<&str> {
+    let subjects: BTreeSet<&str> = cases.iter().map(|case| case.subject.as_str()).collect();
+    let mut subjects: Vec<_> = subjects.into_iter().collect();
+    shuffle_as_numpy(&mut subjects);
+    subjects
+}
+
+fn cases_of(cases: &[Case], subjects: &[&str]) -> Vec<String> {
+    let subjects: BTreeSet<_> = subjects.iter().copied().collect();
+    cases
+        .iter()
+        .filter(|case| subjects.contains(&*case.subject))
+        .map(|case| case.id.clone())
+        .collect()
 }
 
 /// The shuffle of NumPy's `RandomState`, which scikit-learn's `KFold` uses.
@@ -66,7 +107,7 @@ pub fn from_json(
     ensure!(!folds.is_empty(), "it lists no folds");
     let subjects: BTreeMap<_, _> = cases.iter().map(|case| (&*case.id, &*case.subject)).collect();
     for (index, fold) in folds.iter_mut().enumerate() {
-        for side in [&mut fold.train, &mut fold.val] {
+        for side in [&mut fold.train, &mut fold.val, &mut fold.test] {
             side.retain(|id| !excluded.contains(id));
             side.sort();
         }
@@ -77,7 +118,7 @@ pub fn from_json(
 
 fn check(fold: &Fold, subjects: &BTreeMap<&str, &str>) -> anyhow::Result<()> {
     let subjects_of = |side: &str, ids: &[String]| {
-        ensure!(!ids.is_empty(), "\"{side}\" has no cases");
+        ensure!(!ids.is_empty() || side == "test", "\"{side}\" has no cases");
         if let Some(pair) = ids.windows(2).find(|pair| pair[0] == pair[1]) {
             bail!("\"{side}\" lists {} twice", pair[0]);
         }
@@ -89,9 +130,14 @@ fn check(fold: &Fold, subjects: &BTreeMap<&str, &str>) -> anyhow::Result<()> {
         };
         ids.iter().map(subject).collect::<anyhow::Result<BTreeSet<_>>>()
     };
-    let (train, val) = (subjects_of("train", &fold.train)?, subjects_of("val", &fold.val)?);
-    let both: Vec<_> = train.intersection(&val).collect();
-    ensure!(both.is_empty(), "subjects {both:?} are in both \"train\" and \"val\"");
+    let mut sides: BTreeMap<&str, &str> = BTreeMap::new();
+    for (side, ids) in [("train", &fold.train), ("val", &fold.val), ("test", &fold.test)] {
+        for subject in subjects_of(side, ids)? {
+            if let Some(other) = sides.insert(subject, side) {
+                bail!("subject {subject} is in both {other:?} and {side:?}");
+            }
+        }
+    }
     Ok(())
 }
 

@@ -5,12 +5,12 @@ use std::time::Instant;
 
 use nix::sys::resource::{UsageWho, getrusage};
 use willis_collective::Alone;
-use willis_dataset::slices::Sample;
+use willis_dataset::Sample;
 use willis_models::Network;
 use willis_random::Key;
 use willis_study::Settings;
 
-use crate::{Compute, State, Trainer};
+use crate::{Compute, Role, State, Trainer};
 
 /// Untimed, as in the PyTorch baseline.
 const WARMUP_STEPS: u64 = 3;
@@ -32,15 +32,17 @@ pub struct StepTiming {
 /// Times `steps` steps of the real trainer, with two classes.
 pub fn time_step(compute: Compute, settings: &Settings, steps: u64) -> anyhow::Result<StepTiming> {
     let network = Arc::new(Network::new(settings.network(1)));
-    let (mut stream, pixels) = (Key::new(0).stream(), settings.size[0] * settings.size[1]);
+    let (mut stream, pixels) = (Key::new(0).stream(), settings.size.iter().product::<usize>());
     let random_sample = |_| Sample {
         image: (0..pixels * settings.channels.len()).map(|_| stream.normal()).collect(),
         classes: (0..pixels).map(|_| stream.below(2) as u8).collect(),
     };
     let samples: Vec<_> = (0..settings.batch).map(random_sample).collect();
     let state = State::initial(&network, settings.optimiser, 0);
-    let (parameters, all_steps) = (state.weights.len(), WARMUP_STEPS + steps);
-    let mut trainer = Trainer::new(compute.clone(), network, settings.clone(), all_steps, state);
+    let (parameters, all_steps) = (network.parameters().learned_count(), WARMUP_STEPS + steps);
+    let role =
+        Role { settings: settings.clone(), steps: all_steps, key: Key::new(0), first_slot: 0 };
+    let mut trainer = Trainer::new(compute.clone(), network, role, state);
 
     let mut seconds = Vec::new();
     for _ in 0..all_steps {

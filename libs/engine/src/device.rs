@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{bail, ensure};
 use burn::tensor::{Device, Tensor, TensorData};
-use willis_dataset::slices::Sample;
-use willis_kernels::Kernels;
+use willis_dataset::Sample;
+use willis_kernels::{Kernels, Map};
 use willis_study::NetworkSpec;
 
 /// What a worker computes on.
@@ -120,10 +120,11 @@ impl Compute {
         self.tensor(values, [len])
     }
 
-    /// The network's input: (sample, row, column, channel).
-    pub(crate) fn images(&self, samples: &[Sample], network: &NetworkSpec) -> Tensor<4> {
+    /// The network's input.
+    pub(crate) fn images(&self, samples: &[Sample], network: &NetworkSpec) -> Map {
+        let [depth, rows, columns] = network.extent();
         let values = samples.iter().map(|sample| &sample.image[..]).collect::<Vec<_>>().concat();
-        self.tensor(values, [samples.len(), network.size[0], network.size[1], network.channels])
+        self.tensor(values, [samples.len(), depth, rows, columns, network.channels])
     }
 }
 

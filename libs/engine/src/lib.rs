@@ -4,6 +4,7 @@ mod bench;
 mod device;
 mod loss;
 mod predictor;
+mod pretrained;
 mod state;
 mod trainer;
 
@@ -12,5 +13,6 @@ pub use willis_models::Network;
 pub use self::bench::{StepTiming, time_step};
 pub use self::device::{Compute, DeviceError, DeviceKind, Hardware};
 pub use self::predictor::Predictor;
+pub use self::pretrained::{load_pretrained, match_pretrained};
 pub use self::state::State;
-pub use self::trainer::{StepError, Summed, Trainer};
+pub use self::trainer::{Role, StepError, Summed, Trainer};

@@ -1,39 +1,61 @@
 //! All that training has to remember, on the host.
 
+use std::collections::HashMap;
+
+use anyhow::Context;
+use safetensors::SafeTensors;
 use willis_kernels::Rule;
 use willis_models::Network;
 use willis_study::Optimiser;
 
-/// The weights and the optimiser's moments after some steps. The samples and the rate follow from
-/// the step, so nothing else is needed to go on.
+const BEST_PREFIX: &str = "best.";
+const BEST_STEP: &str = "best_step";
+const BEST_SCORE: &str = "best_score";
+
+/// A run after some steps. The samples, dropout and the rate follow from the step, so nothing else
+/// is needed to go on.
 #[derive(Clone, Debug, PartialEq)]
 pub struct State {
     /// The steps taken.
     pub step: u64,
-    /// Laid out as the network's parameters say.
-    pub weights: Vec<f32>,
+    /// Weights and running statistics, laid out as the network's parameters say.
+    pub values: Vec<f32>,
     pub(crate) moments: Vec<Vec<f32>>,
+    pub(crate) best: Option<Best>,
+}
+
+/// The values that have scored highest in validation so far.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Best {
+    pub step: u64,
+    pub score: f64,
+    pub values: Vec<f32>,
 }
 
 impl State {
     /// Before the first step.
     pub fn initial(network: &Network, optimiser: Optimiser, seed: u64) -> Self {
-        let weights = network.parameters().initial_values(seed);
-        Self {
-            step: 0,
-            moments: vec![vec![0.0; weights.len()]; rule(optimiser).moments()],
-            weights,
-        }
+        let moments =
+            vec![vec![0.0; network.parameters().learned_count()]; rule(optimiser).moments()];
+        Self { step: 0, values: network.parameters().initial_values(seed), moments, best: None }
     }
 
-    /// A checkpoint: the weights under their own names, and each moment under a prefix. The step
-    /// belongs in its manifest.
+    /// A checkpoint: the values under their own names, and each other buffer under a prefix. The
+    /// step belongs in its manifest.
     pub fn encode(&self, network: &Network) -> Vec<u8> {
         let prefixes: Vec<_> = (0..self.moments.len()).map(moment_prefix).collect();
-        let moments =
-            prefixes.iter().zip(&self.moments).map(|(prefix, moment)| (&**prefix, &**moment));
-        let buffers: Vec<_> = [("", &*self.weights)].into_iter().chain(moments).collect();
-        network.parameters().encode(&buffers)
+        let mut buffers = vec![("", &*self.values)];
+        buffers.extend(
+            prefixes.iter().zip(&self.moments).map(|(prefix, moment)| (&**prefix, &**moment)),
+        );
+        buffers.extend(self.best.iter().map(|best| (BEST_PREFIX, &*best.values)));
+        let metadata = |best: &Best| {
+            HashMap::from([
+                (BEST_STEP.into(), best.step.to_string()),
+                (BEST_SCORE.into(), best.score.to_string()),
+            ])
+        };
+        network.parameters().encode(&buffers, self.best.as_ref().map(metadata))
     }
 
     /// Reads the checkpoint of a step.
@@ -43,9 +65,24 @@ impl State {
         step: u64,
         file: &[u8],
     ) -> anyhow::Result<Self> {
-        let buffer = |prefix: &str| network.parameters().decode(file, prefix);
-        let moments = (0..rule(optimiser).moments()).map(|index| buffer(&moment_prefix(index)));
-        Ok(Self { step, weights: buffer("")?, moments: moments.collect::<anyhow::Result<_>>()? })
+        let parameters = network.parameters();
+        let values = |prefix: &str| parameters.decode(file, prefix, parameters.value_count());
+        let moment =
+            |index| parameters.decode(file, &moment_prefix(index), parameters.learned_count());
+        let best = |metadata: &HashMap<String, String>| {
+            let field = |key: &str| metadata.get(key).with_context(|| format!("it lacks {key}"));
+            anyhow::Ok(Best {
+                step: field(BEST_STEP)?.parse()?,
+                score: field(BEST_SCORE)?.parse()?,
+                values: values(BEST_PREFIX)?,
+            })
+        };
+        Ok(Self {
+            step,
+            values: values("")?,
+            moments: (0..rule(optimiser).moments()).map(moment).collect::<anyhow::Result<_>>()?,
+            best: SafeTensors::read_metadata(file)?.1.metadata().as_ref().map(best).transpose()?,
+        })
     }
 }
 

@@ -5,15 +5,19 @@ use std::sync::Arc;
 use burn::tensor::Tensor;
 use rayon::prelude::*;
 use willis_collective::{Broken, Collective};
-use willis_dataset::slices::Sample;
+use willis_dataset::Sample;
 use willis_kernels::Update;
-use willis_models::{Network, Pass};
+use willis_models::{Network, Pass, Training};
+use willis_random::Key;
 use willis_study::Settings;
 
 use crate::device::read;
 use crate::loss::Loss;
-use crate::state::rule;
+use crate::state::{Best, rule};
 use crate::{Compute, DeviceError, State};
+
+/// The weight of a step in the running statistics of batch norms, as in PyTorch.
+const STATISTICS_MOMENTUM: f32 = 0.1;
 
 /// Why a step was not taken. The weights are as they were before it.
 #[derive(Debug, thiserror::Error)]
@@ -34,33 +38,52 @@ pub enum StepError {
 pub struct Summed {
     /// The loss.
     pub loss: f64,
-    /// Laid out like the weights.
+    /// Laid out like the learned weights.
     pub gradient: Vec<f32>,
+    /// What the batch norms found, averaged over the batch; laid out like the running statistics.
+    pub statistics: Vec<f32>,
+}
+
+/// A member's part in a run.
+#[derive(Clone, Debug)]
+pub struct Role {
+    /// The run's settings.
+    pub settings: Settings,
+    /// Its length.
+    pub steps: u64,
+    /// The root of its randomness.
+    pub key: Key,
+    /// The first of this member's slots.
+    pub first_slot: usize,
 }
 
 /// One replica of a run.
 pub struct Trainer {
     compute: Compute,
     network: Arc<Network>,
-    settings: Settings,
-    steps: u64,
+    role: Role,
     step: u64,
     /// The weights and the moments. Taken out during an update, so that it can work in place.
     buffers: Option<(Tensor<1>, Vec<Tensor<1>>)>,
+    statistics: Vec<f32>,
+    best: Option<Best>,
 }
 
 impl Trainer {
-    /// Goes on from `state`, in a run of `steps` steps.
-    pub fn new(
-        compute: Compute,
-        network: Arc<Network>,
-        settings: Settings,
-        steps: u64,
-        state: State,
-    ) -> Self {
-        let moments = state.moments.into_iter().map(|moment| compute.flat(moment)).collect();
-        let buffers = Some((compute.flat(state.weights), moments));
-        Self { compute, network, settings, steps, step: state.step, buffers }
+    /// Goes on from `state`.
+    pub fn new(compute: Compute, network: Arc<Network>, role: Role, state: State) -> Self {
+        let State { step, mut values, moments, best } = state;
+        let statistics = values.split_off(network.parameters().learned_count());
+        let moments = moments.into_iter().map(|moment| compute.flat(moment)).collect();
+        Self {
+            buffers: Some((compute.flat(values), moments)),
+            compute,
+            network,
+            role,
+            step,
+            statistics,
+            best,
+        }
     }
 
     /// The steps taken so far.
@@ -68,14 +91,33 @@ impl Trainer {
         self.step
     }
 
+    /// A copy of the weights and the running statistics.
+    pub fn values(&self) -> Result<Vec<f32>, DeviceError> {
+        let mut values = read(self.buffers().0.clone())?;
+        values.extend(&self.statistics);
+        Ok(values)
+    }
+
     /// A copy of the state, to be saved while training goes on.
     pub fn state(&self) -> Result<State, DeviceError> {
-        let (weights, moments) = self.buffers();
-        Ok(State {
-            step: self.step,
-            weights: read(weights.clone())?,
-            moments: moments.iter().cloned().map(read).collect::<Result<_, _>>()?,
-        })
+        let moments = self.buffers().1.iter().cloned().map(read).collect::<Result<_, _>>()?;
+        Ok(State { step: self.step, values: self.values()?, moments, best: self.best.clone() })
+    }
+
+    /// Remembers the current values if this validation score beats all earlier ones.
+    pub fn keep_if_best(&mut self, score: f64) -> Result<(), DeviceError> {
+        if self.best.as_ref().is_none_or(|best| score > best.score) {
+            self.best = Some(Best { step: self.step, score, values: self.values()? });
+        }
+        Ok(())
+    }
+
+    /// The values that the run ends with, and their step: the best, or without validation the last.
+    pub fn finish(self) -> Result<(u64, Vec<f32>), DeviceError> {
+        match self.best {
+            Some(best) => Ok((best.step, best.values)),
+            None => Ok((self.step, self.values()?)),
+        }
     }
 
     /// Takes a step with this member's slots of the batch, and returns the whole batch's loss.
@@ -84,18 +126,18 @@ impl Trainer {
         samples: &[Sample],
         gang: &mut dyn Collective,
     ) -> Result<f64, StepError> {
-        let Summed { loss, gradient } = self.differentiate(samples, gang)?;
+        let Summed { loss, gradient, statistics } = self.differentiate(samples, gang)?;
         let norm = norm(&gradient);
         if !norm.is_finite() {
             return Err(StepError::NotFinite("gradient"));
         }
-        let settings = &self.settings;
+        let settings = &self.role.settings;
         let clipping =
             if settings.clip_norm > 0.0 { settings.clip_norm / (norm + 1e-6) } else { 1.0 };
         let update = Update {
             rule: rule(settings.optimiser),
             step: self.step,
-            rate: settings.rate_at(self.step, self.steps) as f32,
+            rate: settings.rate_at(self.step, self.role.steps) as f32,
             momentum: settings.momentum as f32,
             weight_decay: settings.weight_decay as f32,
             gradient_scale: clipping.min(1.0) as f32,
@@ -103,6 +145,9 @@ impl Trainer {
         let (weights, moments) = self.buffers.take().expect("only an update takes the buffers");
         let gradient = self.compute.flat(gradient);
         self.buffers = Some(self.compute.kernels.update(update, weights, moments, gradient));
+        for (running, found) in self.statistics.iter_mut().zip(statistics) {
+            *running += STATISTICS_MOMENTUM * (found - *running);
+        }
         self.step += 1;
         Ok(loss)
     }
@@ -113,26 +158,36 @@ impl Trainer {
         samples: &[Sample],
         gang: &mut dyn Collective,
     ) -> Result<Summed, StepError> {
-        let Self { compute, network, settings, .. } = self;
-        let pass = Pass::training(network.parameters(), &self.buffers().0, compute.kernels);
-        let logits = network.forward(&pass, compute.images(samples, network.spec()).autodiff());
-        let sums = Loss::sums(compute, logits, samples);
-        let mut totals = read(sums.clone())?;
-        gang.all_reduce(&mut totals)?;
-
-        let loss = Loss {
-            dice_weight: settings.dice_weight,
-            cross_entropy_weight: settings.cross_entropy_weight,
-            pixels: settings.batch * settings.size[0] * settings.size[1],
+        let Self { compute, network, role: Role { settings, key, first_slot, .. }, .. } = self;
+        let training = Training {
+            dropout: key.named("dropout").at(self.step),
+            first_slot: *first_slot,
+            norm_group: settings.slot_group(),
         };
-        let (loss, slopes) = loss.value_and_slopes(&totals);
+        let pass =
+            Pass::training(network.parameters(), &self.buffers().0, compute.kernels, training);
+        let logits = network.forward(&pass, compute.images(samples, network.spec()).autodiff());
+
+        let loss = Loss { settings, network };
+        let own_sums = loss.sums(compute, logits, samples);
+        let own = first_slot * loss.sums_per_sample()
+            ..(first_slot + samples.len()) * loss.sums_per_sample();
+        let mut sums = vec![0.0; settings.batch * loss.sums_per_sample()];
+        sums[own.clone()].copy_from_slice(&read(own_sums.clone())?);
+        gang.all_reduce(&mut sums)?;
+        let (loss, slopes) = loss.value_and_slopes(&sums);
         if !loss.is_finite() {
             return Err(StepError::NotFinite("loss"));
         }
-        let own_share = (sums * compute.flat(slopes).autodiff()).sum_dim(0);
+
+        let own_share = (own_sums * compute.flat(slopes[own].into()).autodiff()).sum_dim(0);
         let mut gradient = read(pass.gradient(own_share))?;
         gang.all_reduce(&mut gradient)?;
-        Ok(Summed { loss, gradient })
+        let statistics = gradient
+            .drain(network.parameters().learned_count()..)
+            .map(|sum| sum / settings.batch as f32)
+            .collect();
+        Ok(Summed { loss, gradient, statistics })
     }
 
     fn buffers(&self) -> &(Tensor<1>, Vec<Tensor<1>>) {

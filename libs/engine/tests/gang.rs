@@ -6,8 +6,9 @@ use std::sync::Arc;
 use burn::tensor::activation::log_softmax;
 use burn::tensor::{Device, Int, Tensor, TensorData};
 use willis_collective::{Alone, Collective, Membership, Ring, share};
-use willis_dataset::slices::{Plane, Sample};
-use willis_engine::{Compute, Network, State, StepError, Trainer};
+use willis_dataset::Sample;
+use willis_dataset::slices::Plane;
+use willis_engine::{Compute, Network, Role, State, StepError, Trainer};
 use willis_kernels::Kernels;
 use willis_models::Pass;
 use willis_random::Key;
@@ -20,41 +21,50 @@ const CLASSES: usize = 3;
 fn settings() -> Settings {
     let channels = vec!["a".into(), "b".into()];
     let defaults = Recipe::Slices.defaults(Architecture::Unet2d, channels, vec![Plane::Axial]);
-    Settings { width: 6, size: SIZE, batch: BATCH, ..defaults }
+    Settings { width: 6, size: SIZE.into(), batch: BATCH, ..defaults }
 }
 
 fn network() -> Arc<Network> {
     Arc::new(Network::new(settings().network(CLASSES - 1)))
 }
 
-fn trainer(settings: &Settings) -> Trainer {
-    let state = State::initial(&network(), settings.optimiser, 1);
-    Trainer::new(Compute::cpu(), network(), settings.clone(), 10, state)
+fn role(settings: &Settings, first_slot: usize) -> Role {
+    Role { settings: settings.clone(), steps: 10, key: Key::new(2), first_slot }
+}
+
+fn trainer(settings: &Settings, first_slot: usize) -> Trainer {
+    let network = Arc::new(Network::new(settings.network(CLASSES - 1)));
+    let state = State::initial(&network, settings.optimiser, 1);
+    Trainer::new(Compute::cpu(), network, role(settings, first_slot), state)
 }
 
 /// Only the first two samples hold lesions, so some members see none.
-fn batch() -> Vec<Sample> {
-    let (mut stream, pixels) = (Key::new(5).stream(), SIZE[0] * SIZE[1]);
+fn batch(settings: &Settings) -> Vec<Sample> {
+    let (mut stream, pixels) = (Key::new(5).stream(), settings.size.iter().product::<usize>());
     let sample = |slot| Sample {
         image: (0..2 * pixels).map(|_| stream.normal()).collect(),
         classes: (0..pixels)
             .map(|_| stream.below(if slot < 2 { CLASSES } else { 1 }) as u8)
             .collect(),
     };
-    (0..BATCH).map(sample).collect()
+    (0..settings.batch).map(sample).collect()
 }
 
-/// What each member returns, given its slots and its ring.
+/// What each member returns, given its trainer, its samples and its ring.
 fn in_gang<T: Send>(
+    settings: &Settings,
     size: usize,
-    work: impl Fn(&[Sample], &mut dyn Collective) -> T + Sync,
+    work: impl Fn(Trainer, &[Sample], &mut dyn Collective) -> T + Sync,
 ) -> Vec<T> {
     let listeners: Vec<_> = (0..size).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
     let peers: Vec<_> = listeners.iter().map(|listener| listener.local_addr().unwrap()).collect();
     let member = |rank: usize| {
         let membership = Membership { rank, peers: peers.clone(), secret: "secret".into() };
         let mut ring = Ring::form(&listeners[rank], &membership, Arc::default()).unwrap();
-        work(&batch()[share(BATCH, size, rank)], &mut ring)
+        let (group, batch) = (settings.slot_group(), settings.batch);
+        let groups = share(batch.div_ceil(group), size, rank);
+        let slots = groups.start * group..batch.min(groups.end * group);
+        work(trainer(settings, slots.start), &self::batch(settings)[slots], &mut ring)
     };
     std::thread::scope(|scope| {
         let members: Vec<_> = (0..size).map(|rank| scope.spawn(move || member(rank))).collect();
@@ -64,17 +74,19 @@ fn in_gang<T: Send>(
 
 /// The loss as it is published, on the whole batch, with Burn's own operations and autodiff.
 fn plain_loss_and_gradient() -> (f64, Vec<f32>) {
-    let (network, device, batch) = (network(), Device::flex(), batch());
+    let (network, device, batch) = (network(), Device::flex(), batch(&settings()));
     let weights = Tensor::from_data(&network.parameters().initial_values(1)[..], &device);
-    let pass = Pass::training(network.parameters(), &weights, Kernels::Plain);
+    let pass = Pass::evaluation(network.parameters(), &weights, Kernels::Plain).tracked();
     let images: Vec<f32> = batch.iter().flat_map(|sample| sample.image.clone()).collect();
-    let images = Tensor::from_data(TensorData::new(images, [BATCH, SIZE[0], SIZE[1], 2]), &device);
+    let images =
+        Tensor::from_data(TensorData::new(images, [BATCH, 1, SIZE[0], SIZE[1], 2]), &device);
     let classes: Vec<i32> =
         batch.iter().flat_map(|sample| &sample.classes).map(|&c| c.into()).collect();
     let truth =
         Tensor::<1, Int>::from_data(&classes[..], &device).one_hot::<2>(CLASSES).float().autodiff();
 
-    let log_p = log_softmax(network.forward(&pass, images.autodiff()).flatten::<2>(0, 2), 1);
+    let log_p =
+        log_softmax(network.forward(&pass, images.autodiff()).remove(0).flatten::<2>(0, 3), 1);
     let p = log_p.clone().exp();
     let overlap = (p.clone() * truth.clone()).sum_dim(0) * 2.0 + 1e-5;
     let dice = (overlap / ((p.square() + truth.clone()).sum_dim(0) + 1e-5)).mean_dim(1);
@@ -93,8 +105,8 @@ fn the_summed_gradient_is_the_plain_whole_batch_gradient() {
     let (loss, gradient) = plain_loss_and_gradient();
     let norm = distance(&gradient, &vec![0.0; gradient.len()]);
     for size in 1..=3 {
-        let members = in_gang(size, |samples, gang| {
-            trainer(&settings()).differentiate(samples, gang).unwrap()
+        let members = in_gang(&settings(), size, |trainer, samples, gang| {
+            trainer.differentiate(samples, gang).unwrap()
         });
         assert!(members.iter().all(|member| member.gradient == members[0].gradient));
         assert!((members[0].loss - loss).abs() < 1e-6, "{size} members");
@@ -107,11 +119,10 @@ fn the_summed_gradient_is_the_plain_whole_batch_gradient() {
 fn clipping_limits_the_first_update() {
     let settings =
         Settings { clip_norm: 0.01, weight_decay: 0.0, learning_rate: 10.0, ..settings() };
-    let moved = in_gang(2, |samples, gang| {
-        let mut trainer = trainer(&settings);
-        let before = trainer.state().unwrap().weights;
+    let moved = in_gang(&settings, 2, |mut trainer, samples, gang| {
+        let before = trainer.values().unwrap();
         trainer.step(samples, gang).unwrap();
-        distance(&trainer.state().unwrap().weights, &before)
+        distance(&trainer.values().unwrap(), &before)
     });
     assert_eq!(moved[0], moved[1]);
     assert!((moved[0] - 0.1).abs() < 1e-4, "{moved:?}");
@@ -121,13 +132,14 @@ fn clipping_limits_the_first_update() {
 fn a_checkpoint_holds_all_that_the_next_step_needs() {
     for optimiser in [Optimiser::Sgd, Optimiser::Nesterov, Optimiser::AdamW] {
         let settings = Settings { optimiser, ..settings() };
-        let mut unbroken = trainer(&settings);
-        unbroken.step(&batch(), &mut Alone).unwrap();
+        let mut unbroken = trainer(&settings, 0);
+        unbroken.step(&batch(&settings), &mut Alone).unwrap();
+        unbroken.keep_if_best(0.1 + 0.2).unwrap();
         let file = unbroken.state().unwrap().encode(&network());
         let state = State::decode(&network(), optimiser, 1, &file).unwrap();
-        let mut resumed = Trainer::new(Compute::cpu(), network(), settings, 10, state);
+        let mut resumed = Trainer::new(Compute::cpu(), network(), role(&settings, 0), state);
         for trainer in [&mut unbroken, &mut resumed] {
-            trainer.step(&batch(), &mut Alone).unwrap();
+            trainer.step(&batch(&settings), &mut Alone).unwrap();
         }
         assert!(resumed.state().unwrap() == unbroken.state().unwrap(), "{optimiser:?}");
     }
@@ -135,8 +147,8 @@ fn a_checkpoint_holds_all_that_the_next_step_needs() {
 
 #[test]
 fn one_bad_sample_stops_every_member_before_the_update() {
-    let outcomes = in_gang(2, |samples, gang| {
-        let (mut trainer, mut samples) = (trainer(&settings()), samples.to_vec());
+    let outcomes = in_gang(&settings(), 2, |mut trainer, samples, gang| {
+        let mut samples = samples.to_vec();
         let before = trainer.state().unwrap();
         if samples.len() == 2 {
             samples[0].image[0] = f32::NAN;
@@ -145,4 +157,76 @@ fn one_bad_sample_stops_every_member_before_the_update() {
         refused && trainer.state().unwrap() == before
     });
     assert_eq!(outcomes, [true; 2]);
+}
+
+#[test]
+fn the_best_validation_wins_and_ties_go_to_the_earlier() {
+    let (mut trainer, mut values) = (trainer(&settings(), 0), Vec::new());
+    for score in [0.5, 0.7, 0.7, 0.6] {
+        trainer.step(&batch(&settings()), &mut Alone).unwrap();
+        trainer.keep_if_best(score).unwrap();
+        values.push(trainer.values().unwrap());
+    }
+    assert!(trainer.finish().unwrap() == (2, values.swap_remove(1)));
+}
+
+#[test]
+fn dropout_and_batch_norm_do_not_depend_on_the_division() {
+    let networks: [(_, _, &[usize]); 6] = [
+        (Architecture::Unet3d, 4, &[8, 16, 16]),
+        (Architecture::DaeFormer, 16, &[32, 48]),
+        (Architecture::Fct, 4, &[32, 64]),
+        (Architecture::Lka, 12, &[64, 96]),
+        (Architecture::DLka, 12, &[64, 64]),
+        (Architecture::CatsV2, 12, &[32, 32, 64]),
+    ];
+    for (architecture, width, size) in networks {
+        let defaults = Recipe::for_axes(size.len()).defaults(
+            architecture,
+            settings().channels,
+            vec![Plane::Axial],
+        );
+        // Groups of two, and a last one of one.
+        let settings = Settings {
+            width,
+            size: size.into(),
+            batch: BATCH,
+            norm_group: defaults.norm_group.map(|_| 2),
+            ..defaults
+        };
+        let [alone, divided] = [1, 3].map(|size| {
+            in_gang(&settings, size, |trainer, samples, gang| {
+                trainer.differentiate(samples, gang).unwrap()
+            })
+            .remove(0)
+        });
+        assert_eq!(alone.statistics.is_empty(), settings.norm_group.is_none());
+        assert!((alone.loss - divided.loss).abs() < 1e-6, "{architecture}");
+        for (found, expected) in
+            [(divided.gradient, alone.gradient), (divided.statistics, alone.statistics)]
+        {
+            let (error, norm) =
+                (distance(&found, &expected), distance(&expected, &vec![0.0; expected.len()]));
+            assert!(error <= 1e-5 * norm, "{architecture}: error {error} of {norm}");
+        }
+    }
+}
+
+#[test]
+fn running_statistics_move_a_tenth_of_the_way_each_step() {
+    let defaults =
+        Recipe::Slices.defaults(Architecture::Lka, settings().channels, vec![Plane::Axial]);
+    let settings = Settings { width: 12, size: vec![64, 64], batch: 2, ..defaults };
+    let mut trainer = trainer(&settings, 0);
+    let (before, found) =
+        (trainer.values().unwrap(), trainer.differentiate(&batch(&settings), &mut Alone).unwrap());
+    assert!(trainer.values().unwrap() == before);
+    trainer.step(&batch(&settings), &mut Alone).unwrap();
+    let learned = found.gradient.len();
+    let expected: Vec<_> = before[learned..]
+        .iter()
+        .zip(found.statistics)
+        .map(|(old, new)| 0.9 * old + 0.1 * new)
+        .collect();
+    assert!(distance(&trainer.values().unwrap()[learned..], &expected) < 1e-4);
 }

@@ -67,10 +67,11 @@ impl Labels {
         })
     }
 
-    /// If the mask holds one label and that is not 1, makes it 1.
+    /// If the mask holds background and one label that is not 1, makes that 1.
     pub fn make_binary(&mut self) {
         if let [label] = self.present[..]
             && label != 1
+            && self.voxels.contains(&0)
         {
             self.voxels.iter_mut().for_each(|v| *v = u16::from(*v != 0));
             self.present = vec![1];

@@ -42,7 +42,12 @@ impl Orientation {
 
     /// The shape after turning.
     pub fn canonical_shape(&self) -> [usize; 3] {
-        self.file_axes.map(|axis| self.file_shape[axis])
+        self.per_canonical_axis(self.file_shape)
+    }
+
+    /// Reorders values that belong to the file's axes.
+    pub fn per_canonical_axis<T: Copy>(&self, values: [T; 3]) -> [T; 3] {
+        self.file_axes.map(|axis| values[axis])
     }
 
     /// Reorders a file's voxels into canonical order.

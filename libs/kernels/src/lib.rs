@@ -2,24 +2,60 @@
 //!
 //! Each has a plain definition in Burn's own operations, which runs on any device and is what the
 //! tests compare with, and a tuned form for the CPU with its own backward pass.
-//!
-//! Activations are channels-last: (sample, row, column, channel), with a depth axis before the
-//! rows in 3D. Weights are PyTorch's with the second axis moved last.
 
 mod cpu;
 mod plain;
+mod rearrangement;
 mod update;
 mod window;
+
+use std::sync::Arc;
 
 use burn::tensor::{Device, Tensor};
 use pulp::Arch;
 
+pub use self::rearrangement::{Rearrangement, points};
 pub use self::update::{Rule, Update};
 pub use self::window::Window;
 use self::window::{ConvShape, Direction};
 
-/// Added to the variance in every normalisation.
-const NORM_EPSILON: f64 = 1e-5;
+/// Activations: (sample, depth, row, column, channel). A 2D map has depth 1.
+pub type Map = Tensor<5>;
+
+/// Added to the variance in instance and batch normalisation.
+pub const NORM_EPSILON: f64 = 1e-5;
+/// Added to the score of two tokens from different regions, as in the Swin Transformer.
+const ACROSS_REGIONS: f32 = -100.0;
+
+/// A function of single values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// `max(x, 0)`.
+    Relu,
+    /// The exact one: `x` times the normal distribution function of `x`.
+    Gelu,
+    /// `x` times its sigmoid.
+    Silu,
+}
+
+/// What [`Kernels::normalise`] found, by group and channel. No gradient flows through these.
+#[derive(Clone, Debug)]
+pub struct Moments {
+    /// The mean.
+    pub mean: Tensor<2>,
+    /// The variance, dividing by the number of values.
+    pub variance: Tensor<2>,
+}
+
+/// What is added to the scores of [`Kernels::attention`].
+#[derive(Clone, Debug, Default)]
+pub struct ScoreBias {
+    /// By head, query and key; the same for all groups.
+    pub table: Option<Tensor<3>>,
+    /// For self-attention: a region for each token of each of the first groups, repeating for the
+    /// later ones. Tokens hardly attend to those of other regions.
+    pub regions: Option<Arc<[u8]>>,
+}
 
 /// A choice of implementation for all operations.
 #[derive(Clone, Copy, Debug)]
@@ -31,65 +67,121 @@ pub enum Kernels {
     Cpu(Arch),
 }
 
+/// Calls the chosen implementation's function of this name.
+macro_rules! implementation {
+    ($kernels:expr, $name:ident($($argument:expr),*)) => {
+        match $kernels {
+            Kernels::Plain => plain::$name($($argument),*),
+            Kernels::Cpu(arch) => cpu::operations::$name(arch, $($argument),*),
+        }
+    };
+}
+
 impl Kernels {
     /// The fastest for a device.
     pub fn for_device(device: &Device) -> Self {
         if *device == Device::flex() { Self::Cpu(Arch::new()) } else { Self::Plain }
     }
 
-    /// A dense convolution, with a weight of shape (output channel, taps..., input channel).
-    pub fn conv<const D: usize>(
-        self,
-        x: Tensor<D>,
-        weight: Tensor<D>,
-        bias: Option<Tensor<1>>,
-        window: Window,
-    ) -> Tensor<D> {
-        let shape = ConvShape::from_input(&x.dims(), &weight.dims(), window);
-        self.convolve(x, weight, bias, shape, Direction::Forward)
+    /// A dense convolution, with a weight of (output channel, three axes of taps, input channel).
+    pub fn conv(self, x: Map, weight: Tensor<5>, bias: Option<Tensor<1>>, window: Window) -> Map {
+        let shape = ConvShape::from_input(x.dims(), weight.dims(), window);
+        implementation!(self, convolve(x, weight, bias, shape, Direction::Forward))
     }
 
-    /// The adjoint of [`Self::conv`], with a weight of shape (input channel, taps..., output
+    /// The adjoint of [`Self::conv`], with a weight of (input channel, three axes of taps, output
     /// channel). A stride enlarges the map.
-    pub fn conv_transposed<const D: usize>(
+    pub fn conv_transposed(
         self,
-        x: Tensor<D>,
-        weight: Tensor<D>,
+        x: Map,
+        weight: Tensor<5>,
         bias: Option<Tensor<1>>,
         window: Window,
-    ) -> Tensor<D> {
-        let shape = ConvShape::from_output(&x.dims(), &weight.dims(), window);
-        self.convolve(x, weight, bias, shape, Direction::Transposed)
+    ) -> Map {
+        let shape = ConvShape::from_output(x.dims(), weight.dims(), window);
+        implementation!(self, convolve(x, weight, bias, shape, Direction::Transposed))
     }
 
-    fn convolve<const D: usize>(
+    /// A convolution of each channel alone, with a weight of (channel, three axes of taps, 1).
+    pub fn depthwise(
         self,
-        x: Tensor<D>,
-        weight: Tensor<D>,
+        x: Map,
+        weight: Tensor<5>,
         bias: Option<Tensor<1>>,
-        shape: ConvShape,
-        direction: Direction,
-    ) -> Tensor<D> {
-        match self {
-            Self::Plain => plain::convolve(x, weight, bias, shape, direction),
-            Self::Cpu(arch) => cpu::convolve(arch, x, weight, bias, shape, direction),
-        }
+        window: Window,
+    ) -> Map {
+        let shape = ConvShape::depthwise(x.dims(), weight.dims(), window);
+        implementation!(self, depthwise(x, weight, bias, shape))
     }
 
-    /// Normalises each channel of each sample, scales and shifts it, and applies a leaky ReLU
-    /// whose negative side has this slope.
-    pub fn instance_norm_leaky<const D: usize>(
+    /// [`Self::depthwise`] in 2D with each tap moved, and read bilinearly with zeros outside the
+    /// map. For each output pixel, `offsets` has a row and a column offset per tap, in pixels.
+    pub fn deformable_depthwise(
         self,
-        x: Tensor<D>,
-        scale: Tensor<1>,
-        shift: Tensor<1>,
+        x: Map,
+        offsets: Map,
+        weight: Tensor<5>,
+        window: Window,
+    ) -> Map {
+        let shape = ConvShape::depthwise(x.dims(), weight.dims(), window);
+        let [samples, _, rows, columns, _] = shape.target_dims(Direction::Forward);
+        assert_eq!([shape.input.size[0], shape.kernel[0]], [1; 2], "only in 2D");
+        assert_eq!(offsets.dims(), [samples, 1, rows, columns, 2 * shape.taps()]);
+        implementation!(self, deformable_depthwise(x, offsets, weight, shape))
+    }
+
+    /// Normalises each channel over groups of this many consecutive samples, of which the last may
+    /// be smaller; 1 gives instance normalisation. Then scales and shifts it, and multiplies
+    /// negative values by `slope`.
+    pub fn normalise(
+        self,
+        x: Map,
+        [scale, shift]: [Tensor<1>; 2],
+        group: usize,
         slope: f32,
-    ) -> Tensor<D> {
-        assert_eq!([scale.dims(), shift.dims()], [[x.dims()[D - 1]]; 2], "one value per channel");
-        match self {
-            Self::Plain => plain::instance_norm_leaky(x, scale, shift, slope),
-            Self::Cpu(arch) => cpu::instance_norm_leaky(arch, x, scale, shift, slope),
-        }
+    ) -> (Map, Moments) {
+        assert_eq!([scale.dims(), shift.dims()], [[x.dims()[4]]; 2], "one value per channel");
+        implementation!(self, normalise(x, [scale, shift], group, slope))
+    }
+
+    /// Normalises the channels of each pixel, then scales and shifts them.
+    pub fn layer_norm(self, x: Map, [scale, shift]: [Tensor<1>; 2], epsilon: f32) -> Map {
+        assert_eq!([scale.dims(), shift.dims()], [[x.dims()[4]]; 2], "one value per channel");
+        implementation!(self, layer_norm(x, [scale, shift], epsilon))
+    }
+
+    /// Applies a function to every value.
+    pub fn activate(self, x: Map, activation: Activation) -> Map {
+        implementation!(self, activate(x, activation))
+    }
+
+    /// Over the last axis.
+    pub fn softmax(self, x: Tensor<3>) -> Tensor<3> {
+        implementation!(self, softmax(x))
+    }
+
+    /// Scaled dot-product attention on (group, token, head, feature).
+    pub fn attention(self, [queries, keys, values]: [Tensor<4>; 3], bias: ScoreBias) -> Tensor<4> {
+        let ([groups, count, heads, features], key_count) = (queries.dims(), keys.dims()[1]);
+        assert_eq!([keys.dims(), values.dims()], [[groups, key_count, heads, features]; 2]);
+        assert!(bias.table.as_ref().is_none_or(|table| table.dims() == [heads, count, key_count]));
+        let fits = |regions: &Arc<[u8]>| {
+            count == key_count && (groups * count).is_multiple_of(regions.len())
+        };
+        assert!(bias.regions.as_ref().is_none_or(fits));
+        implementation!(self, attention([queries, keys, values], bias))
+    }
+
+    /// Moves, repeats, drops or pads each sample's pixels.
+    pub fn rearrange(self, x: Map, plan: &Rearrangement) -> Map {
+        assert_eq!(x.dims()[1..4], plan.from);
+        implementation!(self, rearrange(x, plan))
+    }
+
+    /// The largest of each `run` consecutive columns. The first of equals gets the gradient.
+    pub fn max_of_runs(self, x: Map, run: usize) -> Map {
+        assert!(x.dims()[3].is_multiple_of(run) && run <= 256);
+        implementation!(self, max_of_runs(x, run))
     }
 
     /// One optimiser step on flat buffers. `moments` has [`Rule::moments`] buffers. Returns the
@@ -102,9 +194,6 @@ impl Kernels {
         gradient: Tensor<1>,
     ) -> (Tensor<1>, Vec<Tensor<1>>) {
         assert_eq!(moments.len(), update.rule.moments());
-        match self {
-            Self::Plain => plain::update(update, weights, moments, gradient),
-            Self::Cpu(arch) => cpu::update(arch, update, weights, moments, gradient),
-        }
+        implementation!(self, update(update, weights, moments, gradient))
     }
 }

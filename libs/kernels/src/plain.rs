@@ -1,66 +1,182 @@
-//! Each operation in Burn's own operations.
+//! Each operation in Burn's own operations. These run on GPUs, so they avoid what Burn gets wrong
+//! or lacks there: 3D pooling, interpolation, and 3D convolutions whose stride exceeds their kernel.
 
-use burn::tensor::activation::leaky_relu;
-use burn::tensor::ops::{ConvOptions, ConvTransposeOptions};
-use burn::tensor::{Shape, Tensor, module};
+use burn::tensor::ops::{ConvOptions, ConvTransposeOptions, DeformConvOptions};
+use burn::tensor::{Int, Tensor, TensorData, activation, module};
 
 use crate::update::{ADAM_BETA_2, ADAM_EPSILON};
 use crate::window::{ConvShape, Direction};
-use crate::{NORM_EPSILON, Rule, Update, Window};
+use crate::{
+    ACROSS_REGIONS, Activation, Map, Moments, NORM_EPSILON, Rearrangement, Rule, ScoreBias, Update,
+    Window,
+};
 
-pub fn convolve<const D: usize>(
-    x: Tensor<D>,
-    weight: Tensor<D>,
+pub fn convolve(
+    x: Map,
+    weight: Tensor<5>,
     bias: Option<Tensor<1>>,
     shape: ConvShape,
     direction: Direction,
-) -> Tensor<D> {
-    let Window { stride, padding, dilation } = shape.window;
-    let (x, weight) = (x.movedim(D - 1, 1), weight.movedim(D - 1, 1));
-    let y: Tensor<D> = match (D, direction) {
-        (4, _) => {
-            let [stride, padding, dilation] = [stride, padding, dilation].map(|[_, r, c]| [r, c]);
-            let (x, weight) = (same_rank(x), same_rank(weight));
-            same_rank(match direction {
-                Direction::Forward => {
-                    module::conv2d(x, weight, bias, ConvOptions::new(stride, padding, dilation, 1))
-                }
-                Direction::Transposed => {
-                    let options = ConvTransposeOptions::new(stride, padding, [0; 2], dilation, 1);
-                    module::conv_transpose2d(x, weight, bias, options)
-                }
-            })
-        }
-        (_, Direction::Forward) => {
-            let options = ConvOptions::new(stride, padding, dilation, 1);
-            same_rank(module::conv3d(same_rank(x), same_rank(weight), bias, options))
-        }
-        (_, Direction::Transposed) => {
-            let options = ConvTransposeOptions::new(stride, padding, [0; 3], dilation, 1);
-            same_rank(module::conv_transpose3d(same_rank(x), same_rank(weight), bias, options))
-        }
-    };
-    y.movedim(1, D - 1)
+) -> Map {
+    if direction == Direction::Forward {
+        return grouped(x, weight, bias, shape, 1);
+    }
+    let Window { stride, padding, dilation, .. } = shape.window;
+    if is_flat(&shape) {
+        let options = ConvTransposeOptions::new(
+            in_plane(stride),
+            in_plane(padding),
+            [0; 2],
+            in_plane(dilation),
+            1,
+        );
+        from_2d(module::conv_transpose2d(to_2d(x), to_2d(weight), bias, options))
+    } else {
+        let options = ConvTransposeOptions::new(stride, padding, [0; 3], dilation, 1);
+        module::conv_transpose3d(x.movedim(4, 1), weight.movedim(4, 1), bias, options).movedim(1, 4)
+    }
 }
 
-/// Tells the compiler that two ranks are equal, which it cannot see from a `match`.
-fn same_rank<const A: usize, const B: usize>(tensor: Tensor<A>) -> Tensor<B> {
-    assert_eq!(A, B);
-    Tensor::from_dispatch(tensor.into_dispatch())
+pub fn depthwise(x: Map, weight: Tensor<5>, bias: Option<Tensor<1>>, shape: ConvShape) -> Map {
+    // On a GPU, Burn has a tiled kernel only for depthwise convolutions without a bias.
+    let y = grouped(x, weight, None, shape, shape.input.channels);
+    bias.into_iter().fold(y, |y, bias| y + bias.unsqueeze())
 }
 
-pub fn instance_norm_leaky<const D: usize>(
-    x: Tensor<D>,
-    scale: Tensor<1>,
-    shift: Tensor<1>,
-    slope: f32,
-) -> Tensor<D> {
-    let shape: Shape = x.shape();
-    let x: Tensor<3> = x.flatten(1, D - 2);
-    let centred = x.clone() - x.mean_dim(1);
-    let deviation = (centred.clone().square().mean_dim(1) + NORM_EPSILON).sqrt();
-    let y = centred / deviation * scale.unsqueeze() + shift.unsqueeze();
-    leaky_relu(y, slope.into()).reshape(shape)
+fn grouped(
+    x: Map,
+    weight: Tensor<5>,
+    bias: Option<Tensor<1>>,
+    shape: ConvShape,
+    groups: usize,
+) -> Map {
+    let Window { stride, padding, padding_after, dilation } = shape.window;
+    let padding = [0, 1, 2].map(|axis| (padding[axis], padding_after[axis]));
+    if is_flat(&shape) {
+        let options = ConvOptions::new_with_padding(
+            in_plane(stride),
+            in_plane(padding),
+            in_plane(dilation),
+            groups,
+        );
+        from_2d(module::conv2d(to_2d(x), to_2d(weight), bias, options))
+    } else {
+        let options = ConvOptions::new_with_padding(stride, padding, dilation, groups);
+        module::conv3d(x.movedim(4, 1), weight.movedim(4, 1), bias, options).movedim(1, 4)
+    }
+}
+
+pub fn deformable_depthwise(x: Map, offsets: Map, weight: Tensor<5>, shape: ConvShape) -> Map {
+    let Window { stride, padding, dilation, .. } = shape.window;
+    let options = DeformConvOptions::new(
+        in_plane(stride),
+        in_plane(padding),
+        in_plane(dilation),
+        shape.input.channels,
+        1,
+    );
+    from_2d(module::deform_conv2d(to_2d(x), to_2d(offsets), to_2d(weight), None, None, options))
+}
+
+fn is_flat(shape: &ConvShape) -> bool {
+    [shape.input.size[0], shape.output.size[0], shape.kernel[0]] == [1; 3]
+}
+
+fn in_plane<T>([_, rows, columns]: [T; 3]) -> [T; 2] {
+    [rows, columns]
+}
+
+/// To Burn's (sample, channel, row, column).
+fn to_2d(map: Map) -> Tensor<4> {
+    map.squeeze_dim::<4>(1).movedim(3, 1)
+}
+
+fn from_2d(tensor: Tensor<4>) -> Map {
+    tensor.movedim(1, 3).unsqueeze_dim(1)
+}
+
+pub fn normalise(x: Map, affine: [Tensor<1>; 2], group: usize, slope: f32) -> (Map, Moments) {
+    let dims @ [samples, depth, rows, columns, channels] = x.dims();
+if samples > group && samples % group != 0 {
+        let whole = samples - samples % group;
+        let [(y, most), (last_y, last)] = [0..whole, whole..samples]
+            .map(|part| normalise(x.clone().slice(part), affine.clone(), group, slope));
+        let join = |most, last| Tensor::cat(vec![most, last], 0);
+        let moments = Moments {
+            mean: join(most.mean, last.mean),
+            variance: join(most.variance, last.variance),
+        };
+        return (Tensor::cat(vec![y, last_y], 0), moments);
+    }
+    let groups = samples.div_ceil(group);
+    // One axis at a time: a single 32-bit sum over a whole volume loses too many digits.
+let x = x.reshape([groups, samples / groups * depth, rows, columns, channels]);
+let (y, moments) = standardise(x, &[3, 2, 1], affine, NORM_EPSILON);
+let [mean, variance] =
+        moments.map(|moment| moment.without_autodiff().reshape([groups, channels]));
+    (activation::leaky_relu(y, slope.into()).reshape(dims), Moments { mean, variance })
+}
+
+pub fn layer_norm(x: Map, affine: [Tensor<1>; 2], epsilon: f32) -> Map {
+    standardise(x, &[4], affine, epsilon.into()).0
+}
+
+/// Along some axes, with a scale and shift per channel. Also returns the mean and the variance.
+fn standardise(x: Map, axes: &[usize], [scale, shift]: [Tensor<1>; 2], epsilon: f64) -> (Map, [Map; 2]) {
+    let average = |map: Map| axes.iter().fold(map, |map, &axis| map.mean_dim(axis));
+    let mean = average(x.clone());
+    let centred = x - mean.clone();
+    let variance = average(centred.clone().square());
+let y = centred / (variance.clone() + epsilon).sqrt() * scale.unsqueeze() + shift.unsqueeze();
+    (y, [mean, variance])
+}
+
+pub fn activate(x: Map, activation: Activation) -> Map {
+    match activation {
+        Activation::Relu => activation::relu(x),
+        Activation::Gelu => activation::gelu(x),
+        Activation::Silu => activation::silu(x),
+    }
+}
+
+pub fn softmax(x: Tensor<3>) -> Tensor<3> {
+    activation::softmax(x, 2)
+}
+
+pub fn attention(inputs: [Tensor<4>; 3], bias: ScoreBias) -> Tensor<4> {
+    let [queries, keys, values] = inputs.map(|tensor| tensor.swap_dims(1, 2));
+    let [groups, heads, count, features] = queries.dims();
+    let mut scores = (queries / (features as f64).sqrt()).matmul(keys.swap_dims(2, 3));
+    if let Some(table) = bias.table {
+        scores = scores + table.unsqueeze();
+    }
+    if let Some(regions) = bias.regions {
+        let windows = regions.len() / count;
+        let regions: Vec<f32> = regions.iter().map(|&region| region.into()).collect();
+        let regions =
+            Map::from_data(TensorData::new(regions, [1, windows, 1, count, 1]), &scores.device());
+        let penalty =
+            (regions.clone() - regions.swap_dims(3, 4)).abs().clamp_max(1.0) * ACROSS_REGIONS;
+        let by_window = scores.reshape([groups / windows, windows, heads, count, count]);
+        scores = (by_window + penalty).reshape([groups, heads, count, count]);
+    }
+    activation::softmax(scores, 3).matmul(values).swap_dims(1, 2)
+}
+
+pub fn rearrange(x: Map, plan: &Rearrangement) -> Map {
+    let (dims @ [samples, .., channels], device) = (x.dims(), x.device());
+    let pixels =
+        Tensor::cat(vec![x.flatten::<3>(1, 3), Tensor::zeros([samples, 1, channels], &device)], 1);
+    let sources: Vec<i32> = plan.sources.iter().map(|&source| source as i32).collect();
+    pixels
+        .select(1, Tensor::<1, Int>::from_data(&sources[..], &device))
+        .reshape(plan.target_dims(dims))
+}
+
+pub fn max_of_runs(x: Map, run: usize) -> Map {
+    let [samples, depth, rows, columns, channels] = x.dims();
+    let runs = x.reshape([samples * depth * rows * columns / run, run, channels]);
+    runs.max_dim(1).reshape([samples, depth, rows, columns / run, channels])
 }
 
 pub fn update(

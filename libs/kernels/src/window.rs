@@ -1,31 +1,28 @@
-//! The geometry of a convolution. Spatial values are (depth, row, column); 2D has depth 1.
+//! The geometry of a convolution. Spatial values are (depth, row, column).
 
 /// How a kernel moves over its input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {
-    pub(crate) stride: [usize; 3],
-    pub(crate) padding: [usize; 3],
-    pub(crate) dilation: [usize; 3],
+    /// Between two positions of the kernel.
+    pub stride: [usize; 3],
+    /// Zeros before the first pixel.
+    pub padding: [usize; 3],
+    /// Zeros after the last. For a transposed convolution, the same as `padding`.
+    pub padding_after: [usize; 3],
+    /// Between two taps.
+    pub dilation: [usize; 3],
 }
 
 impl Window {
-    /// For two or three spatial axes. The padding is zeros, on both sides.
-    pub fn new<const N: usize>(stride: [usize; N], padding: [usize; N]) -> Self {
-        Self { stride: in_3d(&stride, 1), padding: in_3d(&padding, 0), dilation: [1; 3] }
+    /// With the same padding on both sides, and no dilation.
+    pub fn new(stride: [usize; 3], padding: [usize; 3]) -> Self {
+        Self { stride, padding, padding_after: padding, dilation: [1; 3] }
     }
 
-    /// With the taps this far apart.
-    #[must_use]
-    pub fn dilated<const N: usize>(self, dilation: [usize; N]) -> Self {
-        Self { dilation: in_3d(&dilation, 1), ..self }
-    }
-}
-
-fn in_3d(values: &[usize], depth: usize) -> [usize; 3] {
-    match *values {
-        [rows, columns] => [depth, rows, columns],
-        [depth, rows, columns] => [depth, rows, columns],
-        _ => panic!("a convolution has 2 or 3 spatial axes, not {}", values.len()),
+    /// How much longer than the kernel's span the padded input is, beyond the input's own length.
+    fn slack(&self, kernel: [usize; 3], axis: usize) -> isize {
+        let span = (kernel[axis] - 1) * self.dilation[axis] + 1;
+        (self.padding[axis] + self.padding_after[axis]) as isize - span as isize
     }
 }
 
@@ -49,14 +46,14 @@ impl Direction {
 
 /// One side of a convolution.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Map {
+pub(crate) struct Side {
     pub size: [usize; 3],
     pub channels: usize,
 }
 
-impl Map {
-    fn of(dims: &[usize]) -> Self {
-        Self { size: in_3d(&dims[1..dims.len() - 1], 1), channels: dims[dims.len() - 1] }
+impl Side {
+    fn of([_, depth, rows, columns, channels]: [usize; 5]) -> Self {
+        Self { size: [depth, rows, columns], channels }
     }
 
     /// The number of values in one sample.
@@ -69,59 +66,74 @@ impl Map {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ConvShape {
     pub samples: usize,
-    pub input: Map,
-    pub output: Map,
+    pub input: Side,
+    pub output: Side,
     pub kernel: [usize; 3],
     pub window: Window,
 }
 
 impl ConvShape {
-    pub fn from_input(input_dims: &[usize], weight_dims: &[usize], window: Window) -> Self {
-        let (input, Map { size: kernel, channels }) = (Map::of(input_dims), Map::of(weight_dims));
+    pub fn from_input(input_dims: [usize; 5], weight_dims: [usize; 5], window: Window) -> Self {
+        let (input, Side { size: kernel, channels }) =
+            (Side::of(input_dims), Side::of(weight_dims));
         assert_eq!(input.channels, channels, "input {input_dims:?}, weight {weight_dims:?}");
         let size = [0, 1, 2].map(|i| {
-            let room = (input.size[i] + 2 * window.padding[i]).checked_sub(span(kernel, window, i));
+            let room = input.size[i].checked_add_signed(window.slack(kernel, i));
             room.expect("the kernel fits the padded input") / window.stride[i] + 1
         });
-        let output = Map { size, channels: weight_dims[0] };
+        let output = Side { size, channels: weight_dims[0] };
         Self { samples: input_dims[0], input, output, kernel, window }
     }
 
     /// With the smallest input that gives this output.
-    pub fn from_output(output_dims: &[usize], weight_dims: &[usize], window: Window) -> Self {
-        let (output, Map { size: kernel, channels }) = (Map::of(output_dims), Map::of(weight_dims));
+    pub fn from_output(output_dims: [usize; 5], weight_dims: [usize; 5], window: Window) -> Self {
+        let (output, Side { size: kernel, channels }) =
+            (Side::of(output_dims), Side::of(weight_dims));
         assert_eq!(
             output.channels, weight_dims[0],
             "input {output_dims:?}, weight {weight_dims:?}"
         );
+        assert_eq!(window.padding, window.padding_after);
         let size = [0, 1, 2].map(|i| {
-            let padded = (output.size[i] - 1) * window.stride[i] + span(kernel, window, i);
-            padded.checked_sub(2 * window.padding[i]).expect("the padding leaves an output")
+            let size = ((output.size[i] - 1) * window.stride[i])
+                .checked_add_signed(-window.slack(kernel, i));
+            size.expect("the padding leaves an output")
         });
-        Self { samples: output_dims[0], input: Map { size, channels }, output, kernel, window }
+        Self { samples: output_dims[0], input: Side { size, channels }, output, kernel, window }
+    }
+
+    pub fn depthwise(input_dims: [usize; 5], weight_dims: [usize; 5], window: Window) -> Self {
+        let [channels, depth, rows, columns, inputs] = weight_dims;
+        assert_eq!(inputs, 1, "a depthwise weight has one input channel");
+        Self::from_input(input_dims, [channels, depth, rows, columns, channels], window)
     }
 
     /// The side that is read and the side that is written.
-    pub fn source_and_target(&self, direction: Direction) -> (Map, Map) {
+    pub fn source_and_target(&self, direction: Direction) -> (Side, Side) {
         match direction {
             Direction::Forward => (self.input, self.output),
             Direction::Transposed => (self.output, self.input),
         }
     }
 
-    /// The shape of the written side, as a tensor of this rank.
-    pub fn target_dims(&self, direction: Direction, rank: usize) -> Vec<usize> {
-        let (_, target) = self.source_and_target(direction);
-        [&[self.samples], &target.size[5 - rank..], &[target.channels]].concat()
+    /// The shape of the written side.
+    pub fn target_dims(&self, direction: Direction) -> [usize; 5] {
+        let Side { size: [depth, rows, columns], channels } = self.source_and_target(direction).1;
+        [self.samples, depth, rows, columns, channels]
     }
 
-    /// The weights of one output channel.
+    pub fn taps(&self) -> usize {
+        self.kernel.iter().product()
+    }
+
+    /// The weights of one output channel of a dense convolution.
     pub fn weights_per_output(&self) -> usize {
-        self.kernel.iter().product::<usize>() * self.input.channels
+        self.taps() * self.input.channels
     }
-}
 
-/// From a kernel's first tap to its last, along one axis.
-fn span(kernel: [usize; 3], window: Window, axis: usize) -> usize {
-    (kernel[axis] - 1) * window.dilation[axis] + 1
+    /// Where the tap at a place in the kernel lies in the input, for the first output pixel.
+    pub fn reach(&self, at: [usize; 3]) -> [isize; 3] {
+        [0, 1, 2]
+            .map(|i| (at[i] * self.window.dilation[i]) as isize - self.window.padding[i] as isize)
+    }
 }

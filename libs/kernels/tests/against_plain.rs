@@ -5,7 +5,9 @@ use burn::tensor::{Device, Tensor, TensorData};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use pulp::Arch;
-use willis_kernels::{Kernels, Rule, Update, Window};
+use willis_kernels::{
+    Activation, Kernels, Map, Rearrangement, Rule, ScoreBias, Update, Window, points,
+};
 use willis_random::Key;
 
 fn tuned() -> Vec<Kernels> {
@@ -15,35 +17,35 @@ fn tuned() -> Vec<Kernels> {
     all.into_iter().map(Kernels::Cpu).collect()
 }
 
-fn random<const D: usize>(name: &str, dims: [usize; D]) -> Tensor<D> {
+fn random(name: &str, dims: [usize; 5]) -> Map {
     let mut stream = Key::new(0).named(name).stream();
     let values: Vec<f32> = (0..dims.iter().product()).map(|_: usize| stream.normal()).collect();
     Tensor::from_data(TensorData::new(values, dims), &Device::flex())
+}
+
+fn vector(name: &str, len: usize) -> Map {
+    random(name, [1, 1, 1, 1, len])
+}
+
+fn flat(tensor: Map) -> Tensor<1> {
+    tensor.flatten(0, 4)
 }
 
 fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
     tensor.try_into_vec_as().unwrap()
 }
 
-/// An operation's output and the gradients of its three inputs.
-fn differentiate<const A: usize, const B: usize>(
-    (x, a, b): (Tensor<A>, Tensor<B>, Tensor<1>),
-    operation: impl Fn(Tensor<A>, Tensor<B>, Tensor<1>) -> Tensor<A>,
-) -> Vec<Vec<f32>> {
-    let untracked = operation(x.clone(), a.clone(), b.clone());
-    let (x, a, b) =
-        (x.autodiff().require_grad(), a.autodiff().require_grad(), b.autodiff().require_grad());
-    let y = operation(x.clone(), a.clone(), b.clone());
-    let probe = random("probe", y.dims()).autodiff();
-    let gradients = (y.clone() * probe).flatten::<1>(0, A - 1).sum_dim(0).backward();
-    vec![
-        y.dims().map(|side| side as f32).into(),
-        values(untracked),
-        values(y),
-        values(x.grad(&gradients).unwrap()),
-        values(a.grad(&gradients).unwrap()),
-        values(b.grad(&gradients).unwrap()),
-    ]
+type Results = Vec<Vec<f32>>;
+
+/// An operation's shape, its output without and with autodiff, and the gradients of its inputs.
+fn differentiate<const N: usize>(inputs: [Map; N], operation: impl Fn([Map; N]) -> Map) -> Results {
+    let untracked = operation(inputs.clone());
+    let inputs = inputs.map(|input| input.autodiff().require_grad());
+    let y = operation(inputs.clone());
+    let gradients = flat(y.clone() * random("probe", y.dims()).autodiff()).sum_dim(0).backward();
+    let mut results = vec![y.dims().map(|side| side as f32).into(), values(untracked), values(y)];
+    results.extend(inputs.map(|input| values(input.grad(&gradients).unwrap())));
+    results
 }
 
 fn assert_close(found: &[Vec<f32>], expected: &[Vec<f32>], context: Kernels) {
@@ -57,37 +59,59 @@ fn assert_close(found: &[Vec<f32>], expected: &[Vec<f32>], context: Kernels) {
     }
 }
 
-fn check(results: impl Fn(Kernels) -> Vec<Vec<f32>>) {
+fn check(results: impl Fn(Kernels) -> Results) {
     let expected = results(Kernels::Plain);
     for kernels in tuned() {
         assert_close(&results(kernels), &expected, kernels);
     }
 }
 
-fn convolution<const D: usize>(
+type Convolve = fn(Kernels, Map, Tensor<5>, Option<Tensor<1>>, Window) -> Map;
+
+fn convolution(
     kernels: Kernels,
-    x: [usize; D],
-    weight: [usize; D],
+    kind: Convolve,
+    [x, weight]: [[usize; 5]; 2],
+    outputs: usize,
     window: Window,
-) -> Vec<Vec<f32>> {
-    let inputs = (random("x", x), random("weight", weight), random("bias", [weight[0]]));
-    differentiate(inputs, |x, weight, bias| kernels.conv(x, weight, Some(bias), window))
+) -> Results {
+    let inputs = [random("x", x), random("weight", weight), vector("bias", outputs)];
+    differentiate(inputs, |[x, weight, bias]| kind(kernels, x, weight, Some(flat(bias)), window))
 }
 
-fn transposed<const D: usize>(
-    kernels: Kernels,
-    x: [usize; D],
-    weight: [usize; D],
-    window: Window,
-) -> Vec<Vec<f32>> {
-    let inputs = (random("x", x), random("weight", weight), random("bias", [weight[D - 1]]));
-    differentiate(inputs, |x, weight, bias| kernels.conv_transposed(x, weight, Some(bias), window))
+fn norm(kernels: Kernels, x: Map, group: usize) -> Results {
+    let inputs = [vector("scale", x.dims()[4]), vector("shift", x.dims()[4]), x];
+    let apply =
+        |[scale, shift, x]: [Map; 3]| kernels.normalise(x, [flat(scale), flat(shift)], group, 0.01);
+    let moments = apply(inputs.clone()).1;
+    [
+        differentiate(inputs, |inputs| apply(inputs).0),
+        vec![values(moments.mean), values(moments.variance)],
+    ]
+    .concat()
 }
 
-fn norm(kernels: Kernels, x: Tensor<4>) -> Vec<Vec<f32>> {
-    let channels = [x.dims()[3]];
-    let inputs = (x, random("scale", channels), random("shift", channels));
-    differentiate(inputs, |x, scale, shift| kernels.instance_norm_leaky(x, scale, shift, 0.01))
+fn attention(
+    kernels: Kernels,
+    [groups, queries, keys, heads, features]: [usize; 5],
+    biased: bool,
+) -> Results {
+    let tokens = |name, count| random(name, [1, groups, count, heads, features]);
+    let (q, k, v) = (tokens("q", queries), tokens("k", keys), tokens("v", keys));
+    let attend = |inputs: [Map; 3], bias| {
+        kernels.attention(inputs.map(|t| t.squeeze_dim(0)), bias).unsqueeze()
+    };
+    if !biased {
+        return differentiate([q, k, v], |inputs| attend(inputs, ScoreBias::default()));
+    }
+    // Two windows, of which the first has a single region.
+    let regions = (0..2 * keys).map(|token| (token / keys * token % 3) as u8).collect::<Vec<_>>();
+    differentiate([q, k, v, random("table", [1, 1, heads, queries, keys])], |[q, k, v, table]| {
+        attend(
+            [q, k, v],
+            ScoreBias { table: Some(table.flatten(0, 2)), regions: Some(regions.clone().into()) },
+        )
+    })
 }
 
 /// Counts below, at and between the widths of vectors and panels.
@@ -100,9 +124,27 @@ fn axis() -> impl Strategy<Value = [usize; 4]> {
     (1usize..4, 1usize..4, 0usize..3, 1usize..3).prop_map(|(k, s, p, d)| [k, s, p.min(k - 1), d])
 }
 
-fn window<const N: usize>(axes: [[usize; 4]; N]) -> Window {
-    Window::new(axes.map(|axis| axis[1]), axes.map(|axis| axis[2]))
-        .dilated(axes.map(|axis| axis[3]))
+const FLAT: [usize; 4] = [1, 1, 0, 1];
+
+fn window(axes: [[usize; 4]; 3]) -> Window {
+    Window {
+        dilation: axes.map(|axis| axis[3]),
+        ..Window::new(axes.map(|axis| axis[1]), axes.map(|axis| axis[2]))
+    }
+}
+
+fn check_convolutions([n, d, h, w]: [usize; 4], [a, b]: [usize; 2], axes: [[usize; 4]; 3]) {
+    let (weight, window) =
+        (|outputs, inputs| [outputs, axes[0][0], axes[1][0], axes[2][0], inputs], window(axes));
+    check(|kernels| {
+        convolution(kernels, Kernels::conv, [[n, d, h, w, a], weight(b, a)], b, window)
+    });
+    check(|kernels| {
+        convolution(kernels, Kernels::conv_transposed, [[n, d, h, w, b], weight(b, a)], a, window)
+    });
+    check(|kernels| {
+        convolution(kernels, Kernels::depthwise, [[n, d, h, w, a], weight(a, 1)], a, window)
+    });
 }
 
 proptest! {
@@ -111,55 +153,102 @@ proptest! {
     #[test]
     fn convolutions_2d(
         (n, h, w) in (1usize..4, 5usize..14, 5usize..14),
-        (a, b) in (channels(), channels()),
-        axes in [axis(), axis()],
+        widths in [channels(), channels()],
+        [rows, columns] in [axis(), axis()],
     ) {
-        let (weight, window) = ([b, axes[0][0], axes[1][0], a], window(axes));
-        check(|kernels| convolution(kernels, [n, h, w, a], weight, window));
-        check(|kernels| transposed(kernels, [n, h, w, b], weight, window));
+        check_convolutions([n, 1, h, w], widths, [FLAT, rows, columns]);
     }
 
     #[test]
     fn convolutions_3d(
-        (n, d, h, w) in (1usize..3, 5usize..7, 5usize..7, 5usize..8),
-        (a, b) in (1usize..6, 1usize..20),
+        size in [1usize..3, 5usize..7, 5usize..7, 5usize..8],
+        widths in [1usize..6, 1usize..20],
         axes in [axis(), axis(), axis()],
     ) {
-        let (weight, window) = ([b, axes[0][0], axes[1][0], axes[2][0], a], window(axes));
-        check(|kernels| convolution(kernels, [n, d, h, w, a], weight, window));
-        check(|kernels| transposed(kernels, [n, d, h, w, b], weight, window));
+        check_convolutions(size, widths, axes);
     }
 
     #[test]
-    fn instance_norm((n, h, w) in (1usize..4, 2usize..30, 2usize..30), c in channels()) {
-        check(|kernels| norm(kernels, random("x", [n, h, w, c]) * 3.0 + 1.0));
+    fn deformable((n, h, w) in (1usize..3, 2usize..8, 2usize..8), c in channels(), dilation in 1usize..4) {
+        let axis = [3, 1, dilation, dilation];
+        // Offsets reach beyond the map.
+        let inputs = [random("x", [n, 1, h, w, c]), random("offsets", [n, 1, h, w, 18]) * 2.0, random("w", [c, 1, 3, 3, 1])];
+        check(|kernels| {
+            differentiate(inputs.clone(), |[x, offsets, w]| kernels.deformable_depthwise(x, offsets, w, window([FLAT, axis, axis])))
+        });
+    }
+
+    #[test]
+    fn instance_and_batch_norm((n, h, w) in (1usize..6, 2usize..30, 2usize..30), c in channels(), group in 1usize..5) {
+        check(|kernels| norm(kernels, random("x", [n, 1, h, w, c]) * 3.0 + 1.0, group));
+    }
+
+    #[test]
+    fn operations_on_rows(pixels in 1usize..700, c in channels()) {
+        let x = random("x", [2, 1, 1, pixels, c]) * 4.0 + 1.0;
+        check(|kernels| differentiate([x.clone()], |[x]| kernels.softmax(x.flatten(0, 2)).unsqueeze()));
+        for function in [Activation::Relu, Activation::Gelu, Activation::Silu] {
+            check(|kernels| differentiate([x.clone()], |[x]| kernels.activate(x, function)));
+        }
+        check(|kernels| {
+            let inputs = [x.clone(), vector("scale", c), vector("shift", c)];
+            differentiate(inputs, |[x, scale, shift]| kernels.layer_norm(x, [flat(scale), flat(shift)], 0.1))
+        });
+    }
+
+    #[test]
+    fn attention_with_and_without_bias(groups in 1usize..12, tokens in [1usize..40, 1usize..40], heads in 1usize..4, c in channels()) {
+        check(|kernels| attention(kernels, [groups, tokens[0], tokens[1], heads, c], false));
+        check(|kernels| attention(kernels, [2 * groups, tokens[0], tokens[0], heads, c], true));
+    }
+
+    #[test]
+    fn moving_and_choosing_pixels(from in [1usize..4, 1usize..9, 1usize..9], run in 1usize..9, c in channels()) {
+        let to = [2, 3, 4 * run];
+        // Repeats, omissions and padding.
+        let plan = Rearrangement::new(from, to, points(to).map(|[d, h, w]| [d, h / 2, (w * 5 + h) % 7]));
+        let map = |[d, h, w]: [usize; 3]| [random("x", [2, d, h, w, c])];
+        check(|kernels| differentiate(map(from), |[x]| kernels.rearrange(x, &plan)));
+        check(|kernels| differentiate(map(to), |[x]| kernels.max_of_runs(x, run)));
     }
 }
 
+const SAME: [[usize; 4]; 3] = [FLAT, [3, 1, 1, 1], [3, 1, 1, 1]];
+
 #[test]
-fn convolutions_large_enough_for_several_passes_and_splits() {
-    let same = Window::new([1, 1], [1, 1]);
-    check(|kernels| convolution(kernels, [1, 6, 5, 330], [192, 3, 3, 330], same));
-    check(|kernels| convolution(kernels, [2, 61, 47, 8], [20, 3, 3, 8], same));
+fn inputs_large_enough_for_several_passes_blocks_and_splits() {
+    check_convolutions([1, 1, 6, 5], [330, 192], SAME);
+    check_convolutions([2, 1, 61, 47], [8, 20], SAME);
+    check(|kernels| attention(kernels, [1, 100, 2100, 2, 8], false));
+    check(|kernels| attention(kernels, [2, 343, 343, 2, 4], true));
+}
+
+#[test]
+fn padding_may_differ_between_the_sides() {
+    let window = Window { padding_after: [0, 1, 1], ..Window::new([1, 2, 2], [0, 0, 1]) };
+    check(|kernels| {
+        convolution(kernels, Kernels::conv, [[2, 1, 6, 7, 3], [5, 1, 3, 3, 3]], 5, window)
+    });
+    check(|kernels| {
+        convolution(kernels, Kernels::depthwise, [[2, 1, 6, 7, 3], [3, 1, 3, 3, 1]], 3, window)
+    });
 }
 
 #[test]
 fn strided_inputs_are_read_in_their_logical_order() {
-    let view = || random("x", [2, 9, 6, 7]).permute([0, 2, 3, 1]).narrow(3, 1, 5);
-    check(|kernels| norm(kernels, view()));
-    check(|kernels| {
-        let inputs =
-            (view(), random("weight", [4, 5, 3, 3]).permute([0, 2, 3, 1]), random("bias", [4]));
-        differentiate(inputs, |x, w, b| kernels.conv(x, w, Some(b), Window::new([2, 1], [1, 1])))
-    });
+    let view = || random("x", [2, 9, 1, 6, 7]).movedim(1, 4).narrow(4, 1, 5);
+    check(|kernels| norm(kernels, view(), 1));
+    let inputs = [view(), random("weight", [4, 5, 1, 3, 3]).movedim(1, 4)];
+    check(|kernels| differentiate(inputs.clone(), |[x, w]| kernels.conv(x, w, None, window(SAME))));
 }
 
 #[test]
 fn a_large_mean_does_not_swamp_the_variance() {
     // Multiples of 1/8 stay exact beside 4096.
-    let x = (random("x", [1, 40, 40, 3]) * 8.0).round() / 8.0;
+    let x = (random("x", [1, 1, 40, 40, 3]) * 8.0).round() / 8.0;
     for kernels in tuned() {
-        let (shifted, centred) = (norm(kernels, x.clone() + 4096.0), norm(kernels, x.clone()));
+        let (shifted, centred) =
+            (norm(kernels, x.clone() + 4096.0, 1), norm(kernels, x.clone(), 1));
         assert!(shifted[2].iter().zip(&centred[2]).all(|(a, b)| (a - b).abs() < 1e-3));
     }
 }
@@ -170,9 +259,13 @@ fn the_number_of_threads_changes_no_bit() {
         let kernels = Kernels::for_device(&Device::flex().autodiff());
         assert!(matches!(kernels, Kernels::Cpu(_)));
         rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| {
-            let window = Window::new([1, 1], [1, 1]);
-            let convolved = convolution(kernels, [3, 64, 48, 16], [32, 3, 3, 16], window);
-            (convolved, norm(kernels, random("x", [3, 64, 48, 16])))
+            let x = [3, 1, 64, 48, 16];
+            [
+                convolution(kernels, Kernels::conv, [x, [32, 1, 3, 3, 16]], 32, window(SAME)),
+                convolution(kernels, Kernels::depthwise, [x, [16, 1, 3, 3, 1]], 16, window(SAME)),
+                norm(kernels, random("x", x), 2),
+                attention(kernels, [40, 49, 49, 3, 8], true),
+            ]
         })
     };
     assert!(on_threads(1) == on_threads(3));

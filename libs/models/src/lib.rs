@@ -4,40 +4,67 @@
 //! buffer, and computes with whatever values a [`Pass`] brings. All-reduce, the optimiser and
 //! checkpoints thus deal with a single buffer and know nothing of layers.
 
+mod init;
 mod layers;
 mod named;
+mod networks;
 mod parameters;
 mod pass;
-mod unet;
+mod pretrained;
+mod scope;
 
-use burn::tensor::Tensor;
-use willis_study::{Architecture, NetworkSpec};
+use std::cell::RefCell;
+
+use willis_kernels::Map;
+use willis_study::NetworkSpec;
 
 pub use self::parameters::Parameters;
-pub use self::pass::Pass;
-use self::unet::Unet;
+pub use self::pass::{Pass, Training};
+use self::scope::Scope;
 
-/// What an architecture computes.
-trait Module: Send + Sync {
-    /// From (sample, row, column, channel) to logits of (sample, row, column, class).
-    fn forward(&self, pass: &Pass, images: Tensor<4>) -> Tensor<4>;
+/// An output of a network that is trained.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Head {
+    /// Its share of the loss.
+    pub weight: f64,
+    /// Whether a coarse pixel takes its target from the middle of its cell, or from the corner.
+    pub centred: bool,
+}
+
+type Forward = dyn Fn(&Pass, Map) -> Vec<Map> + Send + Sync;
+
+/// What an architecture's module builds.
+struct Module {
+    /// The logits of each head, finest first. Prediction needs only the first.
+    forward: Box<Forward>,
+    heads: Vec<Head>,
+    /// How the names of the encoder's parameters start.
+    encoder: &'static [&'static str],
+}
+
+impl Module {
+    fn with_one_head(
+        encoder: &'static [&'static str],
+        forward: impl Fn(&Pass, Map) -> Map + Send + Sync + 'static,
+    ) -> Self {
+        let heads = vec![Head { weight: 1.0, centred: false }];
+        Self { forward: Box::new(move |pass, x| vec![forward(pass, x)]), heads, encoder }
+    }
 }
 
 /// An architecture at a given size.
 pub struct Network {
     spec: NetworkSpec,
     parameters: Parameters,
-    module: Box<dyn Module>,
+    module: Module,
 }
 
 impl Network {
     /// `spec` has passed [`NetworkSpec::check`].
     pub fn new(spec: NetworkSpec) -> Self {
-        let mut parameters = Parameters::default();
-        let module = match spec.architecture {
-            Architecture::Unet2d => Box::new(Unet::new(&mut parameters, &spec)),
-        };
-        Self { spec, parameters, module }
+        let entries = RefCell::default();
+        let module = networks::build(&Scope::root(&entries, spec.size.len()), &spec);
+        Self { spec, parameters: Parameters::new(entries.into_inner()), module }
     }
 
     /// What it was built from.
@@ -50,8 +77,14 @@ impl Network {
         &self.parameters
     }
 
-    /// From (sample, row, column, channel) to logits of (sample, row, column, class).
-    pub fn forward(&self, pass: &Pass, images: Tensor<4>) -> Tensor<4> {
-        self.module.forward(pass, images)
+    /// Its outputs, finest first.
+    pub fn heads(&self) -> &[Head] {
+        &self.module.heads
+    }
+
+    /// The logits of each head; of the first alone if the pass records no gradient.
+    pub fn forward(&self, pass: &Pass, images: Map) -> Vec<Map> {
+        assert_eq!(images.dims()[1..4], self.spec.extent());
+        (self.module.forward)(pass, images)
     }
 }

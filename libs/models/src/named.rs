@@ -1,6 +1,7 @@
 //! Flat buffers as safetensors, under PyTorch's names and in its layout.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 
 use anyhow::{Context, ensure};
 use safetensors::{Dtype, SafeTensors, View};
@@ -10,53 +11,45 @@ use crate::parameters::Entry;
 
 impl Parameters {
     /// A file with the tensors of each buffer, their names preceded by the buffer's prefix.
-    pub fn encode(&self, buffers: &[(&str, &[f32])]) -> Vec<u8> {
+    pub fn encode(
+        &self,
+        buffers: &[(&str, &[f32])],
+        metadata: Option<HashMap<String, String>>,
+    ) -> Vec<u8> {
         let tensors = buffers.iter().flat_map(|&(prefix, buffer)| {
-            self.entries().iter().map(move |entry| {
+            self.entries_within(buffer.len()).into_iter().map(move |entry| {
                 let values = &buffer[entry.place.clone()];
-                (
-                    format!("{prefix}{}", entry.name),
-                    Exported { shape: entry.pytorch_shape(), values },
-                )
+                (format!("{prefix}{}", entry.name), Exported { shape: &entry.shape, values })
             })
         });
-        safetensors::serialize(tensors, None).expect("a network's names fit a header")
+        safetensors::serialize(tensors, metadata).expect("a network's names fit a header")
     }
 
-    /// The buffer that a file holds under a prefix. Other tensors are ignored.
-    pub fn decode(&self, file: &[u8], prefix: &str) -> anyhow::Result<Vec<f32>> {
+    /// The buffer of this length that a file holds under a prefix. Other tensors are ignored.
+    pub fn decode(&self, file: &[u8], prefix: &str, len: usize) -> anyhow::Result<Vec<f32>> {
         let tensors = SafeTensors::deserialize(file).context("it is not a safetensors file")?;
-        let mut buffer = Vec::with_capacity(self.value_count());
-        for entry in self.entries() {
-            let (name, shape) = (format!("{prefix}{}", entry.name), entry.pytorch_shape());
-            let tensor = tensors.tensor(&name)?;
+        let mut buffer = Vec::with_capacity(len);
+        for Entry { name, shape, .. } in self.entries_within(len) {
+            let tensor = tensors.tensor(&format!("{prefix}{name}"))?;
             ensure!(
                 tensor.dtype() == Dtype::F32 && tensor.shape() == shape,
-                "{name} is {} {:?}, but the network needs F32 {shape:?}",
+                "{prefix}{name} is {} {:?}, but the network needs F32 {shape:?}",
                 tensor.dtype(),
                 tensor.shape()
             );
-            let [channels, taps] = channels_and_taps(&shape);
-            buffer
-                .extend(transposed(&bytemuck::pod_collect_to_vec(tensor.data()), [channels, taps]));
+            buffer.extend(to_channels_last(&bytemuck::pod_collect_to_vec(tensor.data()), shape));
         }
         Ok(buffer)
     }
 }
 
-impl Entry {
-    fn pytorch_shape(&self) -> Vec<usize> {
-        let mut shape = self.dims.clone();
-        if shape.len() > 2 {
-            shape[1..].rotate_right(1);
-        }
-        shape
-    }
+pub(crate) fn to_channels_last(values: &[f32], pytorch_shape: &[usize]) -> Vec<f32> {
+    transposed(values, channels_and_taps(pytorch_shape))
 }
 
 /// Converted only as it is written, so that no second copy of the buffer is needed.
 struct Exported<'a> {
-    shape: Vec<usize>,
+    shape: &'a [usize],
     values: &'a [f32],
 }
 
@@ -66,11 +59,11 @@ impl View for Exported<'_> {
     }
 
     fn shape(&self) -> &[usize] {
-        &self.shape
+        self.shape
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        let [channels, taps] = channels_and_taps(&self.shape);
+        let [channels, taps] = channels_and_taps(self.shape);
         bytemuck::cast_slice(&transposed(self.values, [taps, channels])).to_vec().into()
     }
 
@@ -86,6 +79,9 @@ fn channels_and_taps(pytorch_shape: &[usize]) -> [usize; 2] {
 
 /// Transposes each of the consecutive matrices in `values`.
 fn transposed(values: &[f32], [rows, columns]: [usize; 2]) -> Vec<f32> {
+    if rows == 1 || columns == 1 {
+        return values.to_vec();
+    }
     let mut result = Vec::with_capacity(values.len());
     for matrix in values.chunks_exact(rows * columns) {
         for column in 0..columns {

@@ -1,73 +1,87 @@
-//! Declaring a network's weights, and their initial values.
+//! The layout of a network's flat buffer.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 use willis_random::Key;
 
-/// How a parameter starts.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Init {
-    Constant(f32),
-    /// With mean 0 and this standard deviation.
-    Normal(f32),
-}
+use crate::init::Init;
 
 /// A network's handle to one of its parameters.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Param<const D: usize> {
-    pub index: usize,
-    pub dims: [usize; D],
+pub(crate) struct Param(pub usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Learned,
+    /// A running mean or variance of a batch norm.
+    Statistic,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
-    /// As in the authors' PyTorch code.
+    /// As in the authors' code.
     pub name: String,
-    /// Channels-last: PyTorch's shape with its second axis moved to the end.
-    pub dims: Vec<usize>,
+    /// As in PyTorch. The values are channels-last: its second axis varies fastest.
+    pub shape: Vec<usize>,
+    pub kind: Kind,
+    pub init: Init,
     /// In the flat buffer.
     pub place: Range<usize>,
-    init: Init,
 }
 
-/// The layout of a network's flat buffer.
-#[derive(Clone, Debug, Default)]
+/// Where each parameter lies: first all that are learned, then the running statistics. Gradients
+/// and the optimiser's moments are laid out like the first part.
+#[derive(Clone, Debug)]
 pub struct Parameters {
     entries: Vec<Entry>,
+    learned_count: usize,
+    value_count: usize,
 }
 
 impl Parameters {
-    pub(crate) fn declare<const D: usize>(
-        &mut self,
-        name: String,
-        dims: [usize; D],
-        init: Init,
-    ) -> Param<D> {
-        let start = self.value_count();
-        let place = start..start + dims.iter().product::<usize>();
-        self.entries.push(Entry { name, dims: dims.into(), place, init });
-        Param { index: self.entries.len() - 1, dims }
+    /// Gives each entry its place.
+    pub(crate) fn new(mut entries: Vec<Entry>) -> Self {
+        let mut end = 0;
+        let [learned_count, value_count] = [Kind::Learned, Kind::Statistic].map(|kind| {
+            for entry in entries.iter_mut().filter(|entry| entry.kind == kind) {
+                entry.place = end..end + entry.shape.iter().product::<usize>();
+                end = entry.place.end;
+            }
+            end
+        });
+        Self { entries, learned_count, value_count }
     }
 
     pub(crate) fn entries(&self) -> &[Entry] {
         &self.entries
     }
 
-    /// The length of the buffer.
+    /// The entries of a buffer of this length, in its order.
+    pub(crate) fn entries_within(&self, len: usize) -> Vec<&Entry> {
+        assert!(len == self.learned_count || len == self.value_count);
+        let mut entries: Vec<_> =
+            self.entries.iter().filter(|entry| entry.place.end <= len).collect();
+        entries.sort_by_key(|entry| entry.place.start);
+        entries
+    }
+
+    /// The values that the optimiser changes.
+    pub fn learned_count(&self) -> usize {
+        self.learned_count
+    }
+
+    /// The length of the whole buffer.
     pub fn value_count(&self) -> usize {
-        self.entries.last().map_or(0, |entry| entry.place.end)
+        self.value_count
     }
 
     /// The buffer that training starts from. A tensor depends on the seed and its name alone.
     pub fn initial_values(&self, seed: u64) -> Vec<f32> {
-        let values = |entry: &Entry| match entry.init {
-            Init::Constant(value) => vec![value; entry.place.len()],
-            Init::Normal(deviation) => {
-                let mut stream = Key::new(seed).named("weights").named(&entry.name).stream();
-                entry.place.clone().map(|_| deviation * stream.normal()).collect()
-            }
+        let values = |entry: &&Entry| {
+            let mut stream = Key::new(seed).named("weights").named(&entry.name).stream();
+            entry.place.clone().map(|_| entry.init.draw(&mut stream)).collect::<Vec<_>>()
         };
-        self.entries.par_iter().map(values).collect::<Vec<_>>().concat()
+        self.entries_within(self.value_count).par_iter().map(values).collect::<Vec<_>>().concat()
     }
 }

@@ -1,45 +1,125 @@
-//! The weights of one forward pass, and their gradient.
+//! The weights of one forward pass, and what it leaves behind.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 
 use burn::tensor::Tensor;
-use willis_kernels::Kernels;
+use willis_kernels::{Kernels, Map};
+use willis_random::Key;
 
 use crate::Parameters;
-use crate::parameters::Param;
+use crate::parameters::{Kind, Param};
 
-/// What a network computes with.
+/// Where a training pass stands in its run.
+#[derive(Clone, Copy, Debug)]
+pub struct Training {
+    /// The same for all members of a gang, and new for each step.
+    pub dropout: Key,
+    /// The slot of the first sample. With batch norm, a multiple of `norm_group`.
+    pub first_slot: usize,
+    /// The consecutive slots that a batch norm takes its statistics over.
+    pub norm_group: usize,
+}
+
+/// What a network computes with. A pass changes no state.
 pub struct Pass {
-    /// One flat tensor per parameter.
-    values: Vec<Tensor<1>>,
+    /// One flat tensor per parameter. A training pass has none for the running statistics.
+    values: Vec<(Kind, Option<Tensor<1>>)>,
+    tracked: bool,
     pub(crate) kernels: Kernels,
+    pub(crate) training: Option<Training>,
+    /// What the batch norms found, by the parameter that it updates.
+    observed: RefCell<BTreeMap<usize, Tensor<1>>>,
+    watched: RefCell<BTreeMap<String, Option<Map>>>,
 }
 
 impl Pass {
-    /// For prediction: nothing is recorded.
-    pub fn inference(parameters: &Parameters, weights: &Tensor<1>, kernels: Kernels) -> Self {
-        assert_eq!(weights.dims(), [parameters.value_count()]);
-        let values =
-            parameters.entries().iter().map(|entry| weights.clone().slice(entry.place.clone()));
-        Self { values: values.collect(), kernels }
-    }
-
-    /// For training. `weights` is on a device without autodiff, and the inputs on one with it.
-    pub fn training(parameters: &Parameters, weights: &Tensor<1>, kernels: Kernels) -> Self {
-        let Self { values, kernels } = Self::inference(parameters, weights, kernels);
+    /// With running statistics and without dropout. `values` is the whole buffer, on a device
+    /// without autodiff.
+    pub fn evaluation(parameters: &Parameters, values: &Tensor<1>, kernels: Kernels) -> Self {
+        let part = |place: &std::ops::Range<usize>| {
+            (place.end <= values.dims()[0]).then(|| values.clone().slice(place.clone()))
+        };
         Self {
-            values: values.into_iter().map(|value| value.autodiff().require_grad()).collect(),
+            values: parameters
+                .entries()
+                .iter()
+                .map(|entry| (entry.kind, part(&entry.place)))
+                .collect(),
+            tracked: false,
             kernels,
+            training: None,
+            observed: RefCell::default(),
+            watched: RefCell::default(),
         }
     }
 
-    /// The gradient of a loss that was computed in this pass, laid out like the weights.
-    pub fn gradient(self, loss: Tensor<1>) -> Tensor<1> {
-        let mut gradients = loss.backward();
-        let take =
-            |value: Tensor<1>| value.grad_remove(&mut gradients).expect("every parameter is used");
-        Tensor::cat(self.values.into_iter().map(take).collect(), 0)
+    /// With the batch's statistics and with dropout. The buffer's learned part is enough.
+    pub fn training(
+        parameters: &Parameters,
+        learned: &Tensor<1>,
+        kernels: Kernels,
+        training: Training,
+    ) -> Self {
+        Self { training: Some(training), ..Self::evaluation(parameters, learned, kernels) }
+            .tracked()
     }
 
-    pub(crate) fn get<const D: usize>(&self, param: Param<D>) -> Tensor<D> {
-        self.values[param.index].clone().reshape(param.dims)
+    /// Records what [`Self::gradient`] needs. The inputs must then have autodiff too.
+    #[must_use]
+    pub fn tracked(mut self) -> Self {
+        for (_, value) in self.values.iter_mut().filter(|(kind, _)| *kind == Kind::Learned) {
+            *value = value.take().map(|value| value.autodiff().require_grad());
+        }
+        Self { tracked: true, ..self }
+    }
+
+    /// The gradient of a loss that was computed in this pass. After a training pass, the batch
+    /// norms' statistics follow it, summed over this member's samples. So the result is laid out
+    /// like the whole buffer, and adds up over a gang.
+    pub fn gradient(self, loss: Tensor<1>) -> Tensor<1> {
+        let mut gradients = loss.backward();
+        let learned = self
+            .values
+            .into_iter()
+            .filter(|(kind, _)| *kind == Kind::Learned)
+            .flat_map(|(_, value)| value);
+        // A head without weight in the loss gets no gradient.
+        let take = |value: Tensor<1>| {
+            value
+                .grad_remove(&mut gradients)
+                .unwrap_or_else(|| value.without_autodiff().zeros_like())
+        };
+        Tensor::cat(learned.map(take).chain(self.observed.into_inner().into_values()).collect(), 0)
+    }
+
+    /// Keeps the output of the layer of this name, for comparing with another implementation.
+    pub fn watch(&self, layer: &str) {
+        self.watched.borrow_mut().insert(layer.into(), None);
+    }
+
+    /// The output of a layer that was watched.
+    pub fn watched(&self, layer: &str) -> Option<Map> {
+        self.watched.borrow().get(layer)?.clone()
+    }
+
+    pub(crate) fn show(&self, layer: &str, output: Map) -> Map {
+        if let Some(kept) = self.watched.borrow_mut().get_mut(layer) {
+            *kept = Some(output.clone().without_autodiff());
+        }
+        output
+    }
+
+    /// How many of a network's heads are wanted.
+    pub(crate) fn heads(&self) -> usize {
+        if self.tracked { usize::MAX } else { 1 }
+    }
+
+    pub(crate) fn get(&self, param: Param) -> Tensor<1> {
+        self.values[param.0].1.clone().expect("the buffer holds this parameter")
+    }
+
+    pub(crate) fn observe(&self, statistic: Param, sum: Tensor<1>) {
+        self.observed.borrow_mut().insert(statistic.0, sum);
     }
 }

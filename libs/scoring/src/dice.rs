@@ -150,6 +150,11 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_mean_over_classes_counts_background_and_skips_absent_ones() {
+        assert_eq!(crate::mean_class_dice(&[0, 0, 0, 5], &[0, 0, 5, 5]), (0.8 + 2.0 / 3.0) / 2.0);
+    }
+
+    #[test]
     fn the_three_averages_differ_as_defined() {
         let grid = Grid::new([2, 1, 3], [[1., 0., 0., 0.], [0., 1., 0., 0.], [0., 0., 1., 0.]]);
         let overlap = |truth: [u16; 6], prediction: [u16; 6]| {

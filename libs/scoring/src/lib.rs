@@ -7,4 +7,4 @@ mod dice;
 mod overlap;
 
 pub use self::dice::{CaseDice, CaseScores, DatasetDice, Scores, SliceDice};
-pub use self::overlap::{Counts, Overlap};
+pub use self::overlap::{Counts, Overlap, mean_class_dice};

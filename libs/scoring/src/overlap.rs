@@ -33,6 +33,22 @@ impl Add for Counts {
     }
 }
 
+/// The mean Dice over the classes that either mask holds, background included. CATS v2's authors
+/// choose their weights by it.
+pub fn mean_class_dice(truth: &[u8], prediction: &[u8]) -> f64 {
+    let mut counts = [Counts::default(); 256];
+    for (&actual, &predicted) in truth.iter().zip(prediction) {
+        if actual == predicted {
+            counts[usize::from(actual)].tp += 1;
+        } else {
+            counts[usize::from(predicted)].fp += 1;
+            counts[usize::from(actual)].r#fn += 1;
+        }
+    }
+    let scores: Vec<_> = counts.into_iter().filter_map(Counts::dice).collect();
+    scores.iter().sum::<f64>() / scores.len() as f64
+}
+
 /// A set of slices. One is null when both masks are empty in it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Slices {

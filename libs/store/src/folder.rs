@@ -1,12 +1,13 @@
 //! Reading, creating and listing files.
 
 use std::fmt;
+use std::io::ErrorKind;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::TryStreamExt;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, PutMode};
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 
 use crate::address::connect;
 use crate::{Error, Result};
@@ -70,12 +71,21 @@ impl Folder {
     /// The names of all files at any depth below `subfolder` (`""` for all), sorted, and relative
     /// to this folder.
     pub async fn list(&self, subfolder: &str) -> Result<Vec<String>> {
-        let own_length = self.prefix.as_ref().len();
-        let mut names: Vec<String> = (self.client.list(Some(&self.path(subfolder)?)))
-            .map_ok(|file| file.location.as_ref()[own_length..].trim_start_matches('/').into())
-            .try_collect()
-            .await
-            .map_err(|error| self.failure("list", subfolder, &error))?;
+        let (start, own_length) = (self.path(subfolder)?, self.prefix.as_ref().len());
+        let mut names: Vec<String> = if self.origin.is_empty() {
+            let root = format!("/{}", self.prefix);
+            let walking = tokio::task::spawn_blocking(move || walk(&root, &format!("/{start}")));
+            walking
+                .await
+                .expect("walking does not panic")
+                .map_err(|error| self.failure("list", subfolder, &error))?
+        } else {
+            let name = |file: ObjectMeta| {
+                file.location.as_ref()[own_length..].trim_start_matches('/').into()
+            };
+            let listing = self.client.list(Some(&start)).map_ok(name).try_collect().await;
+            listing.map_err(|error| self.failure("list", subfolder, &error))?
+        };
         names.sort_unstable();
         Ok(names)
     }
@@ -96,17 +106,52 @@ impl Folder {
         })
     }
 
-    fn failure(&self, action: &'static str, name: &str, error: &object_store::Error) -> Error {
+    fn failure(&self, action: &'static str, name: &str, error: &dyn std::error::Error) -> Error {
         // The client's message leaves out the deepest cause, such as "connection refused".
         let mut reason = error.to_string();
-        let causes = std::iter::successors(Some(error as &dyn std::error::Error), |e| e.source());
+        let causes = std::iter::successors(Some(error), |e| e.source());
         if let Some(cause) = causes.last().map(ToString::to_string)
             && !reason.contains(&cause)
         {
             reason = format!("{reason}: {cause}");
         }
+        if reason.contains("URL scheme is not allowed") {
+            reason += "; for a server without TLS, set AWS_ALLOW_HTTP=true";
+        }
         Error::Access { action, address: self.address(name), reason }
     }
+}
+
+/// A whole file, by its own path or URL.
+pub async fn read_file(address: &str) -> Result<Bytes> {
+    let (folder, name) = address.rsplit_once('/').unwrap_or((".", address));
+    Folder::open(&format!("{folder}/"))?.read(name).await
+}
+
+/// The files below a local folder. `object_store`'s own listing hides broken links, as a partly
+/// fetched git-annex dataset has them, so that cases would vanish; and one name that it cannot
+/// address, such as macOS's `Icon\r`, fails all of it.
+fn walk(root: &str, start: &str) -> std::result::Result<Vec<String>, walkdir::Error> {
+    let mut names = Vec::new();
+    for entry in walkdir::WalkDir::new(start).min_depth(1).follow_links(true) {
+        let path = match entry {
+            Ok(entry) if entry.file_type().is_dir() => continue,
+            Ok(entry) => entry.into_path(),
+            Err(error) => match (error.io_error().map(std::io::Error::kind), error.path()) {
+                (Some(ErrorKind::NotFound), Some(path)) if path.is_symlink() => path.into(),
+                (Some(ErrorKind::NotFound), _) => continue,
+                _ => return Err(error),
+            },
+        };
+        // `object_store` stages a write as `NAME#1`.
+        let is_staged =
+            |name: &str| name.rsplit_once('#').is_some_and(|(_, end)| end.parse::<u64>().is_ok());
+        let name = path.strip_prefix(root).ok().and_then(std::path::Path::to_str);
+        names.extend(
+            name.filter(|name| Path::parse(name).is_ok() && !is_staged(name)).map(String::from),
+        );
+    }
+    Ok(names)
 }
 
 impl fmt::Display for Folder {

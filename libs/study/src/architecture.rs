@@ -1,28 +1,92 @@
-//! The networks' names and the input sizes that they take.
+//! The networks' names, their options and the input sizes that they take.
 
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use serde::{Deserialize, Serialize};
 
-/// Pixels along one side of a sample.
-const MAX_SIDE: usize = 2048;
-const MAX_WIDTH: usize = 256;
+use crate::Recipe;
 
-/// A network.
+/// Of a sample, by its number of axes.
+const MAX_SIDE: [usize; 4] = [0, 0, 2048, 512];
+/// In multiples of the published width.
+const MAX_WIDENING: usize = 4;
+
+/// A network. `docs/networks.md` describes them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[allow(missing_docs)]
 pub enum Architecture {
-    /// nnU-Net's plain U-Net.
     #[serde(rename = "unet-2d")]
     Unet2d,
+    #[serde(rename = "unet-3d")]
+    Unet3d,
+    DaeFormer,
+    Fct,
+    Lka,
+    DLka,
+    CatsV2,
+}
+
+/// What a study must know of an architecture.
+#[derive(Clone, Copy, Debug)]
+pub struct Traits {
+    /// Spatial axes: 2 or 3.
+    pub axes: usize,
+    /// For a model that names none.
+    pub recipe: Option<Recipe>,
+    /// The features of its first stage, as published.
+    pub width: usize,
+    /// Other widths are multiples of this.
+    pub width_step: usize,
+    /// The input's sides are multiples of this.
+    pub side_step: usize,
+    /// And at least this.
+    pub min_side: usize,
+    /// Whether it has batch norms.
+    pub batch_norm: bool,
+    /// If it can have coarser heads too, whether it does by default.
+    pub deep_supervision: Option<bool>,
 }
 
 impl Architecture {
-    /// The features of the first stage, as published.
-    pub fn default_width(self) -> usize {
+    /// Its traits.
+    pub fn traits(self) -> Traits {
+        let sliced = Traits {
+            axes: 2,
+            recipe: Some(Recipe::Slices),
+            width: 32,
+            width_step: 1,
+            side_step: 32,
+            min_side: 32,
+            batch_norm: false,
+            deep_supervision: None,
+        };
+        // A U-Net's own recipe is nnU-Net's, so no other is assumed for it.
+        let unet = Traits {
+            recipe: None,
+            side_step: 2,
+            min_side: 8,
+            deep_supervision: Some(false),
+            ..sliced
+        };
         match self {
-            Self::Unet2d => 32,
+            Self::Unet2d => unet,
+            Self::Unet3d => Traits { axes: 3, ..unet },
+            Self::DaeFormer => Traits { width: 128, width_step: 16, side_step: 16, ..sliced },
+            Self::Fct => Traits { deep_supervision: Some(true), ..sliced },
+            Self::Lka | Self::DLka => {
+                Traits { width: 96, width_step: 12, min_side: 64, batch_norm: true, ..sliced }
+            }
+            Self::CatsV2 => Traits {
+                axes: 3,
+                recipe: Some(Recipe::Cats),
+                width: 48,
+                width_step: 12,
+                batch_norm: true,
+                ..sliced
+            },
         }
     }
 }
@@ -41,42 +105,115 @@ impl fmt::Display for Architecture {
     }
 }
 
-/// All that decides a network's parameters and what it computes.
+/// Which voxels of a cell CATS v2's patch merging takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PatchMerging {
+    /// As in MONAI 1.2, which the paper used: two voxels twice, and two never.
+    #[default]
+    Published,
+    /// As in MONAI 1.6: each voxel once.
+    Corrected,
+}
+
+/// One resolution of a U-Net, along (depth, rows, columns).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UnetStage {
+    /// Of its convolutions.
+    pub kernel: [usize; 3],
+    /// From the stage before.
+    pub stride: [usize; 3],
+}
+
+/// All that decides a network's parameters and what it computes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NetworkSpec {
     /// Which network.
     pub architecture: Architecture,
     /// The features of its first stage.
     pub width: usize,
-    /// Rows and columns of its input.
-    pub size: [usize; 2],
+    /// Its input's two or three sides.
+    pub size: Vec<usize>,
     /// Input channels.
     pub channels: usize,
     /// Outputs, the background included.
     pub classes: usize,
+    /// Whether it has coarser heads too.
+    pub deep_supervision: bool,
+    /// For CATS v2.
+    pub patch_merging: PatchMerging,
+    /// For U-Nets.
+    pub unet_stages: Vec<UnetStage>,
 }
 
 impl NetworkSpec {
-    /// Refuses a size or width that the network cannot have.
-    pub fn check(&self) -> anyhow::Result<()> {
-        let Self { architecture, width, size, .. } = *self;
-        ensure!(
-            (1..=MAX_WIDTH).contains(&width),
-            "width = {width}, but it must be 1 to {MAX_WIDTH}"
+    /// With the architecture's own width and options.
+    pub fn new(
+        architecture: Architecture,
+        size: &[usize],
+        channels: usize,
+        classes: usize,
+    ) -> Self {
+        let (traits, is_unet) = (
+            architecture.traits(),
+            matches!(architecture, Architecture::Unet2d | Architecture::Unet3d),
         );
-        let nearest = size.map(|side| (side.clamp(16, MAX_SIDE) + 8) / 16 * 16);
+        Self {
+            architecture,
+            width: traits.width,
+            size: size.into(),
+            channels,
+            classes,
+            deep_supervision: traits.deep_supervision.unwrap_or(false),
+            patch_merging: PatchMerging::default(),
+            unet_stages: if is_unet { isotropic_stages(size) } else { Vec::new() },
+        }
+    }
+
+    /// The input's (depth, rows, columns); a slice has depth 1.
+    pub fn extent(&self) -> [usize; 3] {
+        *[&[1], &self.size[..]].concat().last_chunk().expect("two or three sides")
+    }
+
+    /// Refuses a size or width that the network cannot have, and names the nearest that it can.
+    pub fn check(&self) -> anyhow::Result<()> {
+        let Self { architecture, width, ref size, .. } = *self;
+        let Traits { axes, width_step, side_step, min_side, .. } = architecture.traits();
+        let (max_width, max_side) = (MAX_WIDENING * architecture.traits().width, MAX_SIDE[axes]);
         ensure!(
-            size.iter().all(|&side| side <= MAX_SIDE) && unet_stages(size) > 1,
-            "size = {size:?}, but {architecture} needs even sides from 8 to {MAX_SIDE}; try {nearest:?}"
+            width.is_multiple_of(width_step) && (1..=max_width).contains(&width),
+            "width = {width}, but {architecture} takes {width_step} to {max_width} in steps of {width_step}"
+        );
+        ensure!(size.len() == axes, "size = {size:?}, but {architecture} needs {axes} sides");
+        let [below, above] = [0, side_step - 1].map(|rounding| -> Vec<_> {
+            size.iter()
+                .map(|side| ((*side).clamp(min_side, max_side) + rounding) / side_step * side_step)
+                .collect()
+        });
+        if below != *size {
+            let nearest = if below == above {
+                format!("{below:?}")
+            } else {
+                format!("{below:?} or {above:?}")
+            };
+            bail!(
+                "size = {size:?}, but {architecture} needs sides from {min_side} to {max_side} that are \
+                 multiples of {side_step}; try {nearest}"
+            );
+        }
+        ensure!(
+            architecture != Architecture::CatsV2 || *size != [32; 3],
+            "size = {size:?} leaves {architecture} a single voxel to normalise; try [32, 32, 64]"
         );
         Ok(())
     }
 }
 
-/// The resolutions of a U-Net, up to six: it halves the input while both sides are even and the
-/// halves are at least 4.
-pub fn unet_stages(size: [usize; 2]) -> usize {
-    let fits =
-        |&halvings: &usize| size.iter().all(|s| s % (1 << halvings) == 0 && s >> halvings >= 4);
-    1 + (1..6).take_while(fits).count()
+/// Up to six stages: all sides are halved while each is even and its half is at least 4.
+fn isotropic_stages(size: &[usize]) -> Vec<UnetStage> {
+    let fits = |&halvings: &usize| {
+        size.iter().all(|side| side % (1 << halvings) == 0 && side >> halvings >= 4)
+    };
+    let stage = |stride| UnetStage { kernel: [3; 3], stride: [stride; 3] };
+    [stage(1)].into_iter().chain((1..6).take_while(fits).map(|_| stage(2))).collect()
 }

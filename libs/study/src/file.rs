@@ -19,6 +19,8 @@ pub struct StudyFile {
     #[serde(default)]
     pub(crate) split: Split,
     #[serde(default)]
+    pub(crate) score: Score,
+    #[serde(default)]
     pub(crate) train: Keys,
     #[serde(default, rename = "model")]
     pub(crate) models: Vec<Keys>,
@@ -37,8 +39,17 @@ pub(crate) struct Data {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Split {
     pub folds: Option<usize>,
+    pub counts: Option<[usize; 3]>,
     pub file: Option<String>,
     pub run: Option<Vec<usize>>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Score {
+    pub labels: Option<Vec<u16>>,
+    #[serde(default)]
+    pub exclude: Vec<String>,
 }
 
 impl StudyFile {
@@ -53,7 +64,8 @@ impl StudyFile {
     /// Parses a file's text. Relative paths in it start at `base`.
     pub fn parse(text: &str, base: &Path) -> anyhow::Result<Self> {
         let mut file: Self = toml::from_str(text)?;
-        for address in std::iter::once(&mut file.data.path).chain(&mut file.split.file) {
+        let inits = file.models.iter_mut().chain([&mut file.train]).flat_map(|keys| &mut keys.init);
+        for address in inits.chain([&mut file.data.path]).chain(&mut file.split.file) {
             *address = resolve_address(address, base);
         }
         Ok(file)

@@ -4,18 +4,25 @@
 //! recipes' defaults, and [`RunSpec`] is all that a gang needs to carry out one run.
 
 mod architecture;
+mod checks;
 mod file;
-mod preview;
+mod model;
 mod recipe;
 mod run;
+mod samples;
 mod schedule;
 mod settings;
+mod settle;
 mod study;
 
-pub use self::architecture::{Architecture, NetworkSpec, unet_stages};
+pub use self::architecture::{Architecture, NetworkSpec, PatchMerging, Traits, UnetStage};
 pub use self::file::StudyFile;
-pub use self::preview::PlannedRun;
+pub use self::model::{Departure, Matched, Model, Part, Pretrained};
 pub use self::recipe::Recipe;
-pub use self::run::{Budget, RunId, RunSpec, Samples};
-pub use self::settings::{Length, Optimiser, Precision, Schedule, Settings};
-pub use self::study::{Departure, Model, Study};
+pub use self::run::{RunId, RunSpec};
+pub use self::samples::{Budget, Samples};
+pub use self::settings::{
+    Length, Optimiser, PatchSettings, Precision, Sampling, Schedule, Settings, SliceSettings,
+};
+pub use self::settle::{PlannedRun, Summaries};
+pub use self::study::Study;

@@ -33,6 +33,9 @@ struct Pair {
 
 /// `names` is sorted.
 pub(super) fn recognise(folder: &Folder, json: &[u8], names: &[&str]) -> anyhow::Result<Dataset> {
+    let is_nnunets = crate::parse_json::<serde_json::Value>(json)
+        .is_ok_and(|json| json.get("channel_names").is_some());
+    ensure!(!is_nnunets, "it describes an nnU-Net raw dataset, and that layout cannot be read");
     let description: Description = crate::parse_json(json)
         .context("not a Decathlon description with \"modality\", \"labels\" and \"training\"")?;
     let labels: Vec<_> = (description.labels.into_iter())
@@ -60,6 +63,7 @@ pub(super) fn recognise(folder: &Folder, json: &[u8], names: &[&str]) -> anyhow:
         let file_name = image.rsplit('/').next().unwrap_or_default();
         let id = nifti_stem(file_name).with_context(|| format!("{image:?} is not a NIfTI file"))?;
         ensure!(seen.insert(id.to_owned()), "\"training\" lists case {id} twice");
+        ensure!(seen.insert(mask.clone()), "\"training\" lists the mask {mask} twice");
 
         let missing: Vec<_> = ([&image, &mask].into_iter())
             .filter(|name| names.binary_search(&name.as_str()).is_err())

@@ -1,7 +1,7 @@
 //! Recognising a dataset from the names of its files.
 
-mod bids;
 mod decathlon;
+mod named;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -28,6 +28,8 @@ pub enum Layout {
     Atlas,
     /// A task of the Medical Segmentation Decathlon.
     Decathlon,
+    /// CrossMoDA 2021.
+    Crossmoda,
 }
 
 impl Layout {
@@ -35,7 +37,7 @@ impl Layout {
     pub fn default_planes(self) -> Vec<Plane> {
         match self {
             Self::Isles => Plane::ALL.into(),
-            Self::Atlas | Self::Decathlon => vec![Plane::Axial],
+            Self::Atlas | Self::Decathlon | Self::Crossmoda => vec![Plane::Axial],
         }
     }
 }
@@ -121,7 +123,8 @@ impl Dataset {
             let hint = match files.iter().find(|name| name.ends_with("/dataset.json")) {
                 Some(nested) => format!("did you mean the folder of {}?", folder.address(nested)),
                 None => "expected ISLES 2022 (sub-*_dwi.nii.gz and sub-*_msk.nii.gz), ATLAS v2.0 \
-                         (sub-*_T1w.nii.gz and sub-*_mask.nii.gz) or a Decathlon task (dataset.json)"
+                         (sub-*_T1w.nii.gz and sub-*_mask.nii.gz), CrossMoDA (*_ceT1.nii.gz and *_Label.nii.gz) \
+                         or a Decathlon task (dataset.json)"
                     .into(),
             };
             format!("{folder} is not a dataset in a known layout; {hint}")
@@ -137,7 +140,7 @@ impl Dataset {
             let dataset = decathlon::recognise(folder, &description, &visible);
             Some(dataset.with_context(|| folder.address(decathlon::DESCRIPTION))?)
         } else {
-            bids::recognise(folder, &visible)
+            named::recognise(folder, &visible)
         };
         let Some(mut dataset) = found else { return Ok(None) };
         let count = dataset.cases.len();

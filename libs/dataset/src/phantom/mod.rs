@@ -114,6 +114,16 @@ impl Phantoms {
                     (format!("{stem}_label-L_desc-T1lesion_mask.nii.gz"), Content::Mask),
                 ]
             }
+            Layout::Crossmoda => vec![
+                (
+                    format!("source_training/crossmoda_{number}_ceT1.nii.gz"),
+                    Content::Image(Contrast::Flair),
+                ),
+                (
+                    format!("source_training/crossmoda_{number}_Label.nii.gz"),
+                    Content::RimAndCoreMask,
+                ),
+            ],
             Layout::Decathlon => vec![
                 (format!("imagesTr/phantom_{number:04}.nii.gz"), Content::Image(Contrast::Flair)),
                 (format!("labelsTr/phantom_{number:04}.nii.gz"), Content::RimAndCoreMask),

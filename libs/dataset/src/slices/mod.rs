@@ -1,12 +1,12 @@
-//! Whole 2D slices as samples: which one a slot draws, and how it is augmented and resized.
+//! Whole 2D slices as samples: which are trained on, and how each is augmented and resized.
 
 mod augment;
 mod plane;
 mod resize;
-mod sampler;
+mod selection;
 
 pub use self::augment::{Augmentation, Warp};
-pub(crate) use self::plane::foreground_slices;
+pub(crate) use self::plane::components_per_slice;
 pub use self::plane::{Plane, Slice};
-pub use self::resize::{Bilinear, Sample, sample};
-pub use self::sampler::{Draw, Sampler, Selection};
+pub use self::resize::{Bilinear, sample};
+pub use self::selection::Selection;

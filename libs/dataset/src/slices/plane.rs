@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use willis_imaging::count_components;
 
 /// A direction to slice in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -70,11 +70,12 @@ impl Slice {
     }
 }
 
-/// For each plane, the stretches of slices that hold a class other than background.
-pub(crate) fn foreground_slices(
+/// For each plane and slice, the number of separate pieces that all classes but background form.
+pub(crate) fn components_per_slice(
     shape: [usize; 3],
     classes: &[u8],
-) -> BTreeMap<Plane, Vec<Range<usize>>> {
+) -> BTreeMap<Plane, Vec<usize>> {
+    // Most slices are empty, which this finds with vector instructions.
     let mut marked = shape.map(|side| vec![0u8; side]);
     for (row, classes) in classes.chunks_exact(shape[0]).enumerate() {
         marked[0].iter_mut().zip(classes).for_each(|(mark, class)| *mark |= class);
@@ -82,16 +83,18 @@ pub(crate) fn foreground_slices(
         marked[1][row % shape[1]] |= any;
         marked[2][row / shape[1]] |= any;
     }
-    let stretches = |plane: Plane| {
-        let mut end = 0;
-        let runs = marked[plane.axes()[0]].chunk_by(|a, b| (*a == 0) == (*b == 0));
-        let stretches = runs.filter_map(|run| {
-            end += run.len();
-            (run[0] != 0).then(|| end - run.len()..end)
-        });
-        (plane, stretches.collect())
+    let counts = |plane: Plane| {
+        let count = |(index, &mark): (usize, &u8)| {
+            let slice = plane.slice(shape, index);
+            if mark == 0 {
+                0
+            } else {
+                count_components(slice.size, |pixel| classes[slice.voxel(pixel)] != 0)
+            }
+        };
+        (plane, marked[plane.axes()[0]].iter().enumerate().map(count).collect())
     };
-    Plane::ALL.map(stretches).into()
+    Plane::ALL.map(counts).into()
 }
 
 #[cfg(test)]
@@ -105,9 +108,8 @@ mod tests {
         for [x, y, z] in [[0, 1, 2], [4, 2, 2]] {
             classes[x + 5 * (y + 4 * z)] = 2;
         }
-        let found = foreground_slices(shape, &classes);
-        let bounds = |plane| found[&plane].iter().map(|r| (r.start, r.end)).collect::<Vec<_>>();
-        assert_eq!(Plane::ALL.map(bounds), [vec![(2, 3)], vec![(1, 3)], vec![(0, 1), (4, 5)]]);
+        let found: Vec<_> = components_per_slice(shape, &classes).into_values().collect();
+        assert_eq!(found, [vec![0, 0, 2], vec![0, 1, 1, 0], vec![1, 0, 0, 0, 1]]);
         assert_eq!(classes[Plane::Axial.slice(shape, 2).voxel([2, 4])], 2);
         assert_eq!(classes[Plane::Coronal.slice(shape, 2).voxel([2, 4])], 2);
         assert_eq!(classes[Plane::Sagittal.slice(shape, 0).voxel([2, 1])], 2);

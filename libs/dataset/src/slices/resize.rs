@@ -2,54 +2,26 @@
 //! interpolation, so the image is blurred only once.
 
 use super::{Slice, Warp};
-use crate::CaseVoxels;
+use crate::sample::{Between, centre};
+use crate::{CaseVoxels, Sample};
 
-/// A network's input and its target.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Sample {
-    /// Row, column, channel.
-    pub image: Vec<f32>,
-    /// Row, column.
-    pub classes: Vec<u8>,
-}
-
-/// The four pixels around a point, and their weights. Pixel centres are aligned as in PyTorch's
-/// `align_corners=False`, and beyond the edge the outermost pixels repeat.
+/// The place of a point among the rows and among the columns of an image.
 #[derive(Clone, Copy, Debug)]
-pub struct Bilinear {
-    /// Per axis, the pixels before and after the point.
-    sides: [[usize; 2]; 2],
-    /// Per axis, how far the point lies towards the second.
-    fractions: [f32; 2],
-}
+pub struct Bilinear([Between; 2]);
 
 impl Bilinear {
-    /// Around the point of an image of size `source` that `warp` shows at `pixel` of an image of
-    /// size `target`.
+    /// Of the point of an image of size `source` that `warp` shows at `pixel` of an image of size
+    /// `target`.
     #[inline]
     pub fn new(pixel: [usize; 2], target: [usize; 2], warp: &Warp, source: [usize; 2]) -> Self {
-        let point = warp.apply([0, 1].map(|i| (pixel[i] as f64 + 0.5) / target[i] as f64 - 0.5));
-        let last = source.map(|side| side - 1);
-        let at =
-            [0, 1].map(|i| ((point[i] + 0.5) * source[i] as f64 - 0.5).clamp(0.0, last[i] as f64));
-        let before = at.map(|at| at as usize);
-        Self {
-            sides: [0, 1].map(|i| [before[i], (before[i] + 1).min(last[i])]),
-            fractions: [0, 1].map(|i| (at[i] - before[i] as f64) as f32),
-        }
+        let point = warp.apply([0, 1].map(|i| centre(pixel[i], target[i]) - 0.5));
+        Self([0, 1].map(|i| Between::at(point[i] + 0.5, source[i])))
     }
 
     /// The value at the point, given those at pixels.
     #[inline]
     pub fn interpolate(&self, value: impl Fn([usize; 2]) -> f32) -> f32 {
-        let blend = |[a, b]: [f32; 2], fraction: f32| a + (b - a) * fraction;
-        let along =
-            |row| blend(self.sides[1].map(|column| value([row, column])), self.fractions[1]);
-        blend(self.sides[0].map(along), self.fractions[0])
-    }
-
-    fn nearest(&self) -> [usize; 2] {
-        [0, 1].map(|i| self.sides[i][usize::from(self.fractions[i] >= 0.5)])
+        self.0[0].blend(|row| self.0[1].blend(|column| value([row, column])))
     }
 }
 
@@ -67,7 +39,7 @@ pub fn sample(case: &CaseVoxels, slice: Slice, warp: &Warp, size: [usize; 2]) ->
             for channel in &channels {
                 sample.image.push(around.interpolate(|pixel| channel[slice.voxel(pixel)]));
             }
-            sample.classes.push(classes[slice.voxel(around.nearest())]);
+            sample.classes.push(classes[slice.voxel(around.0.map(Between::nearest))]);
         }
     }
     sample

@@ -68,14 +68,7 @@ pub struct Scan {
 impl Scan {
     /// Reads a file's bytes. Memory follows what the file holds, not what its header claims.
     pub fn decode(bytes: &[u8]) -> Result<Self, NiftiError> {
-        if bytes.starts_with(&[0x1f, 0x8b]) {
-            Self::read(MultiGzDecoder::new(bytes))
-        } else {
-            Self::read(bytes)
-        }
-    }
-
-    fn read(mut file: impl Read) -> Result<Self, NiftiError> {
+        let mut file = decompressed(bytes);
         let header = parse_header(&read_up_to(&mut file, HEADER_BYTES)?)?;
         let dims = header.dim().map_err(NiftiError::Format)?;
         let voxel_count: u128 = dims.iter().map(|&side| u128::from(side)).product();
@@ -111,6 +104,22 @@ impl Scan {
     /// The volumes along the fourth and later axes; one for a 3D file.
     pub fn frames(&self) -> impl ExactSizeIterator<Item = &[f32]> {
         self.voxels.chunks_exact(self.grid().voxel_count())
+    }
+}
+
+impl Geometry {
+    /// Reads no further than a file's header.
+    pub fn decode(bytes: &[u8]) -> Result<Self, NiftiError> {
+        let header = parse_header(&read_up_to(decompressed(bytes), HEADER_BYTES)?)?;
+        Self::of(&header, header.dim().map_err(NiftiError::Format)?)
+    }
+}
+
+fn decompressed(bytes: &[u8]) -> Box<dyn Read + '_> {
+    if bytes.starts_with(&[0x1f, 0x8b]) {
+        Box::new(MultiGzDecoder::new(bytes))
+    } else {
+        Box::new(bytes)
     }
 }
 

@@ -1,20 +1,28 @@
-//! The tuned operations for the CPU. The files beside `extension` work on slices and know nothing
-//! of Burn.
+//! The tuned operations for the CPU. `operations` ties them to Burn through `extension`; the other
+//! files work on slices.
 //!
 //! Work is cut into tasks by shape alone, and partial sums are added in a fixed order, so that
 //! results are the same bit for bit on any number of threads.
 
 #![expect(unsafe_code, reason = "register tiles read through pointer tables, into fresh memory")]
 
+mod activation;
+mod attention;
 mod conv;
+mod deformable;
+mod depthwise;
 mod extension;
+mod gather;
+mod lanes;
+mod layer_norm;
 mod norm;
+pub(crate) mod operations;
 mod optimiser;
+mod pixels;
+mod softmax;
 mod strips;
 
 use pulp::{Arch, Simd};
-
-pub(crate) use self::extension::{convolve, instance_norm_leaky, update};
 
 /// Compiles `work` with these vector instructions. That reaches only what is inlined into it, so
 /// the closure and all that it calls in a hot loop are `#[inline(always)]`. The `FnOnce` bound
@@ -60,4 +68,32 @@ impl Uninitialised {
         unsafe { self.buffer.set_len(self.len) };
         self.buffer
     }
+}
+
+/// Runs `$body` with `$simd` bound to the instruction set's type, which a closure cannot do.
+macro_rules! with_simd {
+    ($arch:expr, |$simd:ident| $body:expr) => {
+        match $arch {
+            #[cfg(target_arch = "x86_64")]
+            pulp::Arch::V4($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            pulp::Arch::V3($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            pulp::Arch::Neon($simd) => $body,
+            _ => {
+                let $simd = pulp::Scalar::new();
+                $body
+            }
+        }
+    };
+}
+use with_simd;
+
+/// Adds up equally long partial results, in their order.
+fn total(parts: impl IntoIterator<Item = Vec<f32>>) -> Vec<f32> {
+    let add = |mut sums: Vec<f32>, part: Vec<f32>| {
+        sums.iter_mut().zip(part).for_each(|(sum, term)| *sum += term);
+        sums
+    };
+    parts.into_iter().reduce(add).expect("there is at least one part")
 }

@@ -1,5 +1,5 @@
-//! Instance normalisation fused with a leaky ReLU: two passes each way, and nothing saved but the
-//! input and two numbers per sample and channel.
+//! Instance and batch normalisation fused with a leaky ReLU: two passes each way, and nothing saved
+//! but the input and two numbers per group and channel.
 
 use std::mem::MaybeUninit;
 
@@ -9,37 +9,21 @@ use rayon::prelude::*;
 use super::strips::Strips;
 use crate::NORM_EPSILON;
 
-/// Of each channel of one sample.
+/// Of each channel of one group of samples.
 #[derive(Clone, Debug)]
 pub struct Statistics {
-    mean: Vec<f32>,
-    inverse_deviation: Vec<f32>,
+    pub mean: Vec<f32>,
+    pub variance: Vec<f32>,
 }
 
-pub struct Layer<'a> {
-    pub arch: Arch,
-    pub scale: &'a [f32],
-    pub shift: &'a [f32],
-    pub slope: f32,
-}
-
-impl Layer<'_> {
-    pub fn forward(&self, x: &[f32], samples: usize) -> (Vec<f32>, Vec<Statistics>) {
-        let sample_len = x.len() / samples;
-        assert_eq!(sample_len * samples, x.len());
-        let mut y = Vec::with_capacity(x.len());
-        let outputs = y.spare_capacity_mut()[..x.len()].par_chunks_exact_mut(sample_len);
-        let statistics = (x.par_chunks_exact(sample_len).zip(outputs))
-            .map(|(x, y)| self.forward_sample(x, y))
-            .collect();
-        // SAFETY: the samples cover the buffer, and each wrote all of its part.
-        unsafe { y.set_len(x.len()) };
-        (y, statistics)
+impl Statistics {
+    /// For each `group_len` values of `x`.
+    pub fn of_groups(arch: Arch, x: &[f32], channels: usize, group_len: usize) -> Vec<Self> {
+        x.par_chunks(group_len).map(|x| Self::of(arch, x, channels)).collect()
     }
 
-    fn forward_sample(&self, x: &[f32], y: &mut [MaybeUninit<f32>]) -> Statistics {
-        let (channels, strips) = (self.scale.len(), Strips::new(self.arch, self.scale.len()));
-        let pixels = x.len() / channels;
+    fn of(arch: Arch, x: &[f32], channels: usize) -> Self {
+        let (strips, pixels) = (Strips::new(arch, channels), x.len() / channels);
         // Summing distances from a typical value keeps the variance from cancelling away. Pixels
         // on the border are not typical, and half way through the map is one.
         let typical = &x[pixels * 4 / 9 * channels..][..channels];
@@ -53,41 +37,61 @@ impl Layer<'_> {
         );
         let moments = sums.iter().zip(typical).map(|(sums, &typical)| {
             let [mean, square] = sums.map(|sum| sum / pixels as f64);
-            let variance = (square - mean * mean).max(0.0);
-            ((f64::from(typical) + mean) as f32, (variance + NORM_EPSILON).sqrt().recip() as f32)
+            ((f64::from(typical) + mean) as f32, (square - mean * mean).abs() as f32)
         });
-        let (mean, inverse_deviation) = moments.unzip();
-        let statistics = Statistics { mean, inverse_deviation };
+        let (mean, variance) = moments.unzip();
+        Self { mean, variance }
+    }
 
-        let map = self.map(&strips, &statistics);
-        strips.for_each(
-            x,
-            y,
-            #[inline(always)]
-            |x, y| map.apply(x, y),
+    fn inverse_deviation(&self, channel: usize) -> f64 {
+        (f64::from(self.variance[channel]) + NORM_EPSILON).sqrt().recip()
+    }
+}
+
+pub struct Layer<'a> {
+    pub arch: Arch,
+    pub scale: &'a [f32],
+    pub shift: &'a [f32],
+    pub slope: f32,
+    /// The values in a group; the last may have fewer.
+    pub group_len: usize,
+    pub statistics: &'a [Statistics],
+}
+
+impl Layer<'_> {
+    pub fn forward(&self, x: &[f32]) -> Vec<f32> {
+        let strips = Strips::new(self.arch, self.scale.len());
+        let mut y = Vec::with_capacity(x.len());
+        let outputs = y.spare_capacity_mut()[..x.len()].par_chunks_mut(self.group_len);
+        x.par_chunks(self.group_len).zip(outputs).zip_eq(self.statistics).for_each(
+            |((x, y), statistics)| {
+                let map = self.map(&strips, statistics);
+                strips.for_each(
+                    x,
+                    y,
+                    #[inline(always)]
+                    |x, y| map.apply(x, y),
+                );
+            },
         );
-        statistics
+        // SAFETY: the groups cover the buffer, and each wrote all of its part.
+        unsafe { y.set_len(x.len()) };
+        y
     }
 
     /// Turns `gradient` from the output's into the input's. Returns those of scale and shift.
-    pub fn backward(
-        &self,
-        x: &[f32],
-        statistics: &[Statistics],
-        gradient: &mut [f32],
-    ) -> [Vec<f32>; 2] {
-        let sample_len = x.len() / statistics.len();
-        let samples = x.par_chunks_exact(sample_len).zip(gradient.par_chunks_exact_mut(sample_len));
-        let per_sample: Vec<_> = (samples.zip(statistics))
-            .map(|((x, gradient), statistics)| self.backward_sample(x, statistics, gradient))
+    pub fn backward(&self, x: &[f32], gradient: &mut [f32]) -> [Vec<f32>; 2] {
+        let groups = x.par_chunks(self.group_len).zip(gradient.par_chunks_mut(self.group_len));
+        let per_group: Vec<_> = (groups.zip(self.statistics))
+            .map(|((x, gradient), statistics)| self.backward_group(x, statistics, gradient))
             .collect();
         [0, 1].map(|term| {
-            let total = |c: usize| per_sample.iter().map(|sums| sums[c][term]).sum::<f64>() as f32;
+            let total = |c: usize| per_group.iter().map(|sums| sums[c][term]).sum::<f64>() as f32;
             (0..self.scale.len()).map(total).collect()
         })
     }
 
-    fn backward_sample(
+    fn backward_group(
         &self,
         x: &[f32],
         statistics: &Statistics,
@@ -102,7 +106,7 @@ impl Layer<'_> {
                 map.add_gradients(&x[strip.clone()], &gradient[strip], products, sums);
             },
         );
-        let inverse = |c: usize| f64::from(statistics.inverse_deviation[c]);
+        let inverse = |c: usize| statistics.inverse_deviation(c);
         sums.iter_mut().enumerate().for_each(|(c, sums)| sums[0] *= inverse(c));
 
         let pixels = (x.len() / self.scale.len()) as f64;
@@ -122,7 +126,7 @@ impl Layer<'_> {
     fn map(&self, strips: &Strips, statistics: &Statistics) -> StripMap {
         StripMap {
             mean: strips.repeat(|c| statistics.mean[c]),
-            gain: strips.repeat(|c| statistics.inverse_deviation[c] * self.scale[c]),
+            gain: strips.repeat(|c| statistics.inverse_deviation(c) as f32 * self.scale[c]),
             shift: strips.repeat(|c| self.shift[c]),
             slope: self.slope,
         }
@@ -137,7 +141,7 @@ fn add_moments(x: &[f32], typical: &[f32], sums: &mut [f32], squares: &mut [f32]
     }
 }
 
-/// The layer's function on a strip of one sample: `z = (x - mean) * gain + shift`, then the
+/// The layer's function on a strip of one group: `z = (x - mean) * gain + shift`, then the
 /// activation. The loops have no branch and no bounds check, or they would not be vectorised.
 struct StripMap {
     mean: Vec<f32>,

@@ -1,7 +1,6 @@
 //! Dense convolution as a matrix product whose patches are never written out: a table of pointers
 //! tells each register tile where its pixels' neighbours lie.
 
-mod gather;
 mod product;
 mod tile;
 mod weight_gradient;

@@ -4,12 +4,12 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use pulp::bytemuck::{self, Zeroable};
-use pulp::{Arch, Simd, WithSimd};
+use pulp::{Arch, Simd};
 use rayon::prelude::*;
 
-use super::gather::Gather;
 use super::tile::{Tile, copy_short, multiply_add};
-use crate::cpu::{Uninitialised, vectorised};
+use crate::cpu::gather::Gather;
+use crate::cpu::{Uninitialised, vectorised, with_simd};
 use crate::window::{ConvShape, Direction};
 
 /// The most pixels in a task. Each panel of weights is fetched once for all of them.
@@ -29,7 +29,8 @@ pub fn convolve(
 ) -> Vec<f32> {
     assert_eq!(weight.len(), shape.output.channels * shape.weights_per_output());
     assert_eq!(bias.len(), shape.source_and_target(direction).1.channels);
-    arch.dispatch(Product { shape, direction, source, weight, bias })
+    let job = Product { shape, direction, source, weight, bias };
+    with_simd!(arch, |simd| job.with_tile(simd))
 }
 
 struct Product<'a> {
@@ -38,21 +39,6 @@ struct Product<'a> {
     source: &'a [f32],
     weight: &'a [f32],
     bias: &'a [f32],
-}
-
-impl WithSimd for Product<'_> {
-    type Output = Vec<f32>;
-
-    /// Picks the largest tile that the registers hold and the channels fill.
-    fn with_simd<S: Simd>(self, simd: S) -> Vec<f32> {
-        match self.bias.len().div_ceil(S::F32_LANES) {
-            1 => self.run::<S, 8, 1>(simd),
-            _ if S::REGISTER_COUNT < 32 => self.run::<S, 6, 2>(simd),
-            vectors if vectors % 4 == 0 => self.run::<S, 6, 4>(simd),
-            vectors if vectors % 3 == 0 => self.run::<S, 8, 3>(simd),
-            _ => self.run::<S, 8, 2>(simd),
-        }
-    }
 }
 
 /// Reused from task to task.
@@ -72,6 +58,17 @@ struct Task<'a, V> {
 }
 
 impl Product<'_> {
+    /// Picks the largest tile that the registers hold and the channels fill.
+    fn with_tile<S: Simd>(&self, simd: S) -> Vec<f32> {
+        match self.bias.len().div_ceil(S::F32_LANES) {
+            1 => self.run::<S, 8, 1>(simd),
+            _ if S::REGISTER_COUNT < 32 => self.run::<S, 6, 2>(simd),
+            vectors if vectors % 4 == 0 => self.run::<S, 6, 4>(simd),
+            vectors if vectors % 3 == 0 => self.run::<S, 8, 3>(simd),
+            _ => self.run::<S, 8, 2>(simd),
+        }
+    }
+
     fn run<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S) -> Vec<f32> {
         let (source, target) = self.shape.source_and_target(self.direction);
         let width = VECTORS * S::F32_LANES;

@@ -4,12 +4,12 @@
 use std::ops::Range;
 
 use pulp::bytemuck::{self, Zeroable};
-use pulp::{Arch, Simd, WithSimd};
+use pulp::{Arch, Simd};
 use rayon::prelude::*;
 
-use super::gather::Gather;
 use super::tile::{Tile, copy_short, multiply_add};
-use crate::cpu::{Uninitialised, vectorised};
+use crate::cpu::gather::Gather;
+use crate::cpu::{Uninitialised, vectorised, with_simd};
 use crate::window::ConvShape;
 
 /// Vectors in a panel. Three divide the columns of every 3x3 kernel.
@@ -28,7 +28,8 @@ const MIN_TASK_PIXELS: usize = 2048;
 pub fn weight_gradient(arch: Arch, shape: &ConvShape, input: &[f32], output: &[f32]) -> Vec<f32> {
     assert_eq!(output.len(), shape.samples * shape.output.values());
     let zeros = vec![0.0; shape.input.channels];
-    arch.dispatch(WeightGradient { shape, gather: Gather::forward(shape), input, output, zeros })
+    let job = WeightGradient { shape, gather: Gather::forward(shape), input, output, zeros };
+    with_simd!(arch, |simd| job.with_tile(simd))
 }
 
 struct WeightGradient<'a> {
@@ -37,14 +38,6 @@ struct WeightGradient<'a> {
     input: &'a [f32],
     output: &'a [f32],
     zeros: Vec<f32>,
-}
-
-impl WithSimd for WeightGradient<'_> {
-    type Output = Vec<f32>;
-
-    fn with_simd<S: Simd>(self, simd: S) -> Vec<f32> {
-        if S::REGISTER_COUNT < 32 { self.run::<S, 4>(simd) } else { self.run::<S, 8>(simd) }
-    }
 }
 
 /// A rectangle of the weight, summed over some pixels.
@@ -60,6 +53,10 @@ fn pieces(len: usize, piece_len: usize) -> impl Iterator<Item = Range<usize>> + 
 }
 
 impl WeightGradient<'_> {
+    fn with_tile<S: Simd>(&self, simd: S) -> Vec<f32> {
+        if S::REGISTER_COUNT < 32 { self.run::<S, 4>(simd) } else { self.run::<S, 8>(simd) }
+    }
+
     fn run<S: Simd, const ROWS: usize>(&self, simd: S) -> Vec<f32> {
         let (outputs, columns) = (self.shape.output.channels, self.shape.weights_per_output());
         let (weights, pixels) = (outputs * columns, self.gather.pixels());

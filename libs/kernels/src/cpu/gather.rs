@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::window::{ConvShape, Direction, Map};
+use crate::points;
+use crate::window::{ConvShape, Direction, Side};
 
 /// A weight's place in the kernel, and the pixel that it multiplies.
 #[derive(Clone, Copy, Debug)]
@@ -16,8 +17,8 @@ pub struct Tap {
 /// pixel `origin + p * target_step`, and reads the source at `p * source_step + tap.offset`.
 #[derive(Clone, Debug)]
 pub struct Gather {
-    pub source: Map,
-    pub target: Map,
+    pub source: Side,
+    pub target: Side,
     pub taps: Vec<Tap>,
     samples: usize,
     lattice: [usize; 3],
@@ -39,7 +40,7 @@ impl Gather {
     }
 
     pub fn forward(shape: &ConvShape) -> Self {
-        let tap = |(index, at)| Tap { index, offset: reach(shape, at) };
+        let tap = |(index, at)| Tap { index, offset: shape.reach(at) };
         Self {
             source: shape.input,
             target: shape.output,
@@ -57,7 +58,7 @@ impl Gather {
     fn transposed(shape: &ConvShape, origin: [usize; 3]) -> Self {
         let stride = shape.window.stride;
         let tap = |(index, at)| {
-            let distance = [0, 1, 2].map(|i| origin[i] as isize - reach(shape, at)[i]);
+            let distance = [0, 1, 2].map(|i| origin[i] as isize - shape.reach(at)[i]);
             let lands = (0..3).all(|i| distance[i] % stride[i] as isize == 0);
             lands
                 .then(|| Tap { index, offset: [0, 1, 2].map(|i| distance[i] / stride[i] as isize) })
@@ -102,7 +103,7 @@ impl Gather {
         row_len: usize,
         table: &mut Vec<*const f32>,
     ) {
-        let Map { size, channels } = self.source;
+        let Side { size, channels } = self.source;
         assert!(source.len() == self.samples * self.source.values() && zeros.len() >= channels);
         assert!(pixels.end <= self.pixels() && pixels.len() <= row_len);
         table.clear();
@@ -155,17 +156,6 @@ impl Gather {
     }
 }
 
-fn line_start(map: Map, sample: usize, [depth, row]: [usize; 2]) -> usize {
+fn line_start(map: Side, sample: usize, [depth, row]: [usize; 2]) -> usize {
     ((sample * map.size[0] + depth) * map.size[1] + row) * map.size[2] * map.channels
-}
-
-/// Where the tap at a place in the kernel lies in the input, for the first output pixel.
-fn reach(shape: &ConvShape, at: [usize; 3]) -> [isize; 3] {
-    [0, 1, 2]
-        .map(|i| (at[i] * shape.window.dilation[i]) as isize - shape.window.padding[i] as isize)
-}
-
-/// Every point of a box, in row-major order.
-fn points([depths, rows, columns]: [usize; 3]) -> impl Iterator<Item = [usize; 3]> {
-    (0..depths * rows * columns).map(move |i| [i / columns / rows, i / columns % rows, i % columns])
 }

@@ -1,5 +1,5 @@
-//! ISLES 2022 and ATLAS v2.0. Their releases differ in folders but agree in file names, which
-//! follow BIDS: `sub-X_ses-Y_..._SUFFIX.nii.gz`. So folders are ignored.
+//! ISLES 2022, ATLAS v2.0 and CrossMoDA. Their releases differ in folders but agree in file names,
+//! which start with the subject and end in `_SUFFIX.nii.gz`. So folders are ignored.
 
 use std::collections::BTreeMap;
 
@@ -14,24 +14,46 @@ struct Convention {
     mask_suffix: &'static str,
     /// Suffixes in lower case; the first is the default channel.
     channels: &'static [&'static str],
+    /// Numbered from 1.
+    labels: &'static [&'static str],
 }
 
-const CONVENTIONS: [Convention; 2] = [
-    Convention { layout: Layout::Isles, mask_suffix: "msk", channels: &["dwi", "adc", "flair"] },
-    Convention { layout: Layout::Atlas, mask_suffix: "mask", channels: &["t1w"] },
+const CONVENTIONS: [Convention; 3] = [
+    Convention {
+        layout: Layout::Isles,
+        mask_suffix: "msk",
+        channels: &["dwi", "adc", "flair"],
+        labels: &["lesion"],
+    },
+    Convention {
+        layout: Layout::Atlas,
+        mask_suffix: "mask",
+        channels: &["t1w"],
+        labels: &["lesion"],
+    },
+    Convention {
+        layout: Layout::Crossmoda,
+        mask_suffix: "label",
+        channels: &["cet1"],
+        labels: &["schwannoma", "cochlea"],
+    },
 ];
 
-struct BidsFile<'a> {
+struct NamedFile<'a> {
     name: &'a str,
     subject: &'a str,
     case_id: String,
     suffix: String,
 }
 
-impl<'a> BidsFile<'a> {
+impl<'a> NamedFile<'a> {
     fn parse(name: &'a str) -> Option<Self> {
         let (entities, suffix) = nifti_stem(name.rsplit('/').next()?)?.rsplit_once('_')?;
-        let subject = entities.split('_').next().filter(|first| first.starts_with("sub-"))?;
+        let subject = match entities.split('_').next()? {
+            first if first.starts_with("sub-") => first,
+            first if first.starts_with("crossmoda") => entities,
+            _ => return None,
+        };
         let case_id = match entities.split('_').find(|entity| entity.starts_with("ses-")) {
             Some(session) => format!("{subject}_{session}"),
             None => subject.into(),
@@ -46,13 +68,13 @@ impl<'a> BidsFile<'a> {
 }
 
 pub(super) fn recognise(folder: &Folder, names: &[&str]) -> Option<Dataset> {
-    let files: Vec<_> = names.iter().filter_map(|name| BidsFile::parse(name)).collect();
+    let files: Vec<_> = names.iter().filter_map(|name| NamedFile::parse(name)).collect();
     let has = |suffix: &str| files.iter().any(|file| file.suffix == suffix);
     let convention = CONVENTIONS.iter().find(|convention| {
         has(convention.mask_suffix) && convention.channels.iter().any(|channel| has(channel))
     })?;
 
-    let mut by_case: BTreeMap<&str, Vec<&BidsFile>> = BTreeMap::new();
+    let mut by_case: BTreeMap<&str, Vec<&NamedFile>> = BTreeMap::new();
     for file in &files {
         if file.suffix == convention.mask_suffix || convention.channels.contains(&&*file.suffix) {
             by_case.entry(&file.case_id).or_default().push(file);
@@ -64,7 +86,10 @@ pub(super) fn recognise(folder: &Folder, names: &[&str]) -> Option<Dataset> {
         layout: convention.layout,
         default_channels: channels[..1].into(),
         channels,
-        labels: vec![Label { value: 1, name: "lesion".into() }],
+        labels: (1..)
+            .zip(convention.labels)
+            .map(|(value, &name)| Label { value, name: name.into() })
+            .collect(),
         cases: Vec::new(),
         incomplete: Vec::new(),
         unlabelled: 0,
@@ -88,7 +113,7 @@ pub(super) fn recognise(folder: &Folder, names: &[&str]) -> Option<Dataset> {
 fn assemble(
     folder: &Folder,
     convention: &Convention,
-    files: &[&BidsFile],
+    files: &[&NamedFile],
 ) -> Result<Option<Case>, Problem> {
     let (first, id) = (files[0], &files[0].case_id);
     let mut by_suffix = BTreeMap::new();

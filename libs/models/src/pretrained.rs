@@ -1,0 +1,156 @@
+//! Starting from someone else's weights: a safetensors file or a PyTorch checkpoint.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use anyhow::{Context, bail, ensure};
+use half::{bf16, f16};
+use pytorch_reader::{DType, PytorchReader};
+use safetensors::{Dtype, SafeTensors};
+use willis_study::{Matched, Part};
+
+use crate::Network;
+use crate::named::to_channels_last;
+use crate::parameters::Entry;
+
+/// Shapes and values by name. Tensors of integers, such as step counters, are left out.
+type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
+
+impl Network {
+    /// Overwrites the parameters in `values` that a file has under their name and shape.
+    ///
+    /// A file's names may carry a prefix of their own (`module.`, `state_dict.`), and an encoder's
+    /// may lack the one that this network gives them. A file that lacks most of the encoder is for
+    /// another network, and is refused.
+    pub fn load_pretrained(
+        &self,
+        file: &[u8],
+        part: Part,
+        values: &mut [f32],
+    ) -> anyhow::Result<Matched> {
+        let tensors = read(file)?;
+        let in_encoder =
+            |entry: &Entry| self.module.encoder.iter().any(|start| entry.name.starts_with(start));
+        let entries = self.parameters.entries();
+        let encoder: Vec<_> = entries.iter().filter(|entry| in_encoder(entry)).collect();
+        let naming = Naming::best(&tensors, &encoder, self.module.encoder[0]);
+
+        let (mut matched, mut encoder_values) = (Matched::default(), 0);
+        for entry in entries.iter().filter(|entry| part == Part::Whole || in_encoder(entry)) {
+            match naming.find(&tensors, entry) {
+                Some((shape, stored)) if *shape == entry.shape => {
+                    ensure!(
+                        stored.iter().all(|value| value.is_finite()),
+                        "its {} is not finite",
+                        entry.name
+                    );
+                    values[entry.place.clone()].copy_from_slice(&to_channels_last(stored, shape));
+                    matched.tensors += 1;
+                    matched.values += stored.len();
+                    encoder_values += if in_encoder(entry) { stored.len() } else { 0 };
+                }
+                Some((shape, _)) => matched
+                    .other_shape
+                    .push(format!("{} is {shape:?}, not {:?}", entry.name, entry.shape)),
+                None => matched.missing.push(entry.name.clone()),
+            }
+        }
+        let wanted: usize = encoder.iter().map(|entry| entry.place.len()).sum();
+        if 2 * encoder_values < wanted {
+            let example = match (matched.other_shape.first(), tensors.keys().next()) {
+                (Some(difference), _) => format!("{difference}; check the width"),
+                (None, name) => format!(
+                    "it has {:?}, and the network {:?}",
+                    name.map_or("", |name| name),
+                    encoder[0].name
+                ),
+            };
+            bail!("it fits only {encoder_values} of the encoder's {wanted} values: {example}");
+        }
+        Ok(Matched { network_values: values.len(), ..matched })
+    }
+}
+
+/// How a file's names derive from ours.
+struct Naming<'a> {
+    added: &'a str,
+    removed: &'a str,
+}
+
+impl<'a> Naming<'a> {
+    /// The one that finds most of the encoder; of equals, the one that adds least. A checkpoint
+    /// may hold several copies, as nnU-Net's does.
+    fn best(tensors: &'a Tensors, encoder: &[&Entry], encoder_prefix: &'a str) -> Self {
+        let mut namings = vec![Naming { added: "", removed: "" }];
+        for removed in ["", encoder_prefix] {
+            let probes: Vec<_> = encoder
+                .iter()
+                .filter_map(|entry| entry.name.strip_prefix(removed))
+                .take(8)
+                .collect();
+            let prefixes = tensors
+                .keys()
+                .flat_map(|name| probes.iter().filter_map(|probe| name.strip_suffix(probe)));
+            namings.extend(prefixes.map(|added| Naming { added, removed }));
+        }
+        let found = |naming: &Naming| {
+            encoder.iter().filter(|entry| naming.find(tensors, entry).is_some()).count()
+        };
+        let best = namings.into_iter().min_by_key(|naming| {
+            (std::cmp::Reverse(found(naming)), naming.removed.len(), naming.added.len())
+        });
+        best.expect("there is always the plain naming")
+    }
+
+    fn find<'t>(&self, tensors: &'t Tensors, entry: &Entry) -> Option<&'t (Vec<usize>, Vec<f32>)> {
+        tensors.get(&format!("{}{}", self.added, entry.name.strip_prefix(self.removed)?))
+    }
+}
+
+fn read(file: &[u8]) -> anyhow::Result<Tensors> {
+    let mut tensors = Tensors::new();
+    // A safetensors file opens with a length and then JSON.
+    if file.get(8) == Some(&b'{') {
+        for (name, tensor) in
+            SafeTensors::deserialize(file).context("it is a damaged safetensors file")?.iter()
+        {
+            tensors.extend(
+                floats(tensor.dtype(), tensor.data())
+                    .map(|values| (name.into(), (tensor.shape().into(), values))),
+            );
+        }
+        return Ok(tensors);
+    }
+    // The reader takes paths only. It parses the pickle, and runs none of it.
+    let mut copy = tempfile::NamedTempFile::new()?;
+    copy.write_all(file)?;
+    let reader = PytorchReader::new(copy.path())
+        .context("it is neither safetensors nor a PyTorch checkpoint")?;
+    for (name, tensor) in reader.tensors() {
+        let dtype = match tensor.dtype() {
+            DType::F64 => Dtype::F64,
+            DType::F32 => Dtype::F32,
+            DType::F16 => Dtype::F16,
+            DType::BF16 => Dtype::BF16,
+            _ => continue,
+        };
+        tensors.extend(
+            floats(dtype, &tensor.read()?)
+                .map(|values| (name.clone(), (tensor.shape().into(), values))),
+        );
+    }
+    Ok(tensors)
+}
+
+fn floats(dtype: Dtype, bytes: &[u8]) -> Option<Vec<f32>> {
+    fn each<const N: usize>(bytes: &[u8], decode: impl Fn([u8; N]) -> f32) -> Option<Vec<f32>> {
+        Some(bytes.as_chunks().0.iter().copied().map(decode).collect())
+    }
+    match dtype {
+        Dtype::F64 => each(bytes, |value| f64::from_le_bytes(value) as f32),
+        Dtype::F32 => each(bytes, f32::from_le_bytes),
+        Dtype::F16 => each(bytes, |value| f16::from_le_bytes(value).into()),
+        Dtype::BF16 => each(bytes, |value| bf16::from_le_bytes(value).into()),
+        _ => None,
+    }
+}

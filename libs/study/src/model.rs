@@ -1,0 +1,165 @@
+//! A `[[model]]`, resolved.
+
+use anyhow::{Context, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use willis_dataset::Dataset;
+use willis_dataset::slices::Plane;
+use willis_store::Digest;
+
+use crate::checks::is_set;
+use crate::settings::Keys;
+use crate::study::check_name;
+use crate::{Recipe, Sampling, Settings};
+
+const DEFAULT_SEED: u64 = 1;
+
+/// A named pair of an architecture and a recipe.
+#[derive(Clone, Debug, Serialize)]
+pub struct Model {
+    /// Names its folder in the study's.
+    pub name: String,
+    /// What it learns from, and how.
+    pub settings: Settings,
+    /// Where those differ from the recipe's.
+    pub departures: Vec<Departure>,
+    /// The weights that it starts from, unless they are random.
+    pub pretrained: Option<Pretrained>,
+    /// One run each, per fold.
+    pub seeds: Vec<u64>,
+    /// Steps between checkpoints; by default they follow the clock.
+    pub checkpoint_every: Option<u64>,
+}
+
+/// A setting whose value differs from a reference.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Departure {
+    /// As in a study file.
+    pub key: String,
+    /// The value in use.
+    pub value: Value,
+    /// The reference's; null if it has no such key.
+    pub reference: Value,
+}
+
+/// A file of weights to start from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pretrained {
+    /// Its path or URL.
+    pub file: String,
+    /// How much of the network it sets.
+    pub part: Part,
+    /// Of the file, once it has been compared with the network.
+    pub digest: Option<Digest>,
+    /// The outcome of that.
+    pub matched: Matched,
+}
+
+/// A part of a network.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Part {
+    /// All of it.
+    #[default]
+    Whole,
+    /// Its encoder.
+    Encoder,
+}
+
+/// How a file of weights fits a part of a network. What it does not set starts at random.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Matched {
+    /// The tensors that it sets.
+    pub tensors: usize,
+    /// Their values.
+    pub values: usize,
+    /// The values of the whole network.
+    pub network_values: usize,
+    /// Tensors that the file lacks.
+    pub missing: Vec<String>,
+    /// Those that it has in another shape.
+    pub other_shape: Vec<String>,
+}
+
+impl Settings {
+    /// Every setting under its key.
+    pub fn by_key(&self) -> serde_json::Map<String, Value> {
+        match serde_json::to_value(self) {
+            Ok(Value::Object(keys)) => keys,
+            _ => unreachable!("settings serialise as a map"),
+        }
+    }
+
+    /// The settings that `reference` has otherwise.
+    pub fn departures_from(&self, reference: &Self) -> Vec<Departure> {
+        let references = reference.by_key();
+        let departure = |(key, value): (String, Value)| {
+            let reference = references.get(&key).cloned().unwrap_or_default();
+            (value != reference).then_some(Departure { key, value, reference })
+        };
+        self.by_key().into_iter().filter_map(departure).collect()
+    }
+}
+
+impl Model {
+    /// Also returns the keys of `[train]` that do not apply to this model.
+    pub(crate) fn resolve(
+        train: &Keys,
+        own: &Keys,
+        dataset: &Dataset,
+    ) -> anyhow::Result<(Self, Vec<&'static str>)> {
+        let architecture = (own.architecture.or(train.architecture))
+            .context("it needs an architecture, such as \"unet-2d\"")?;
+        let traits = architecture.traits();
+        let advice = format!("set recipe = \"{}\"", Recipe::for_axes(traits.axes));
+        let recipe = (own.recipe.or(train.recipe).or(traits.recipe))
+            .with_context(|| format!("{architecture} needs a recipe; {advice}"))?;
+        ensure!(
+            recipe.axes() == traits.axes,
+            "{architecture} is {}D, but the {recipe} recipe is not; {advice}",
+            traits.axes
+        );
+        let name = own.name.clone().unwrap_or_else(|| architecture.to_string());
+        check_name(&name)?;
+
+        let defaults = recipe.defaults(
+            architecture,
+            dataset.default_channels.clone(),
+            dataset.layout.default_planes(),
+        );
+        let mut settings = defaults.clone();
+        let unused = train.apply(&mut settings).context("[train]")?;
+        if let Some(key) = own.apply(&mut settings)?.first() {
+            bail!("{architecture} under the {recipe} recipe has no setting {key}");
+        }
+        settings.channels = dataset.find_channels(&settings.channels)?;
+        if let Sampling::Slices(slices) = &mut settings.sampling {
+            let are_named = own.prediction_planes.is_some() || train.prediction_planes.is_some();
+            if !are_named && !slices.planes.contains(&Plane::Axial) {
+                slices.prediction_planes = slices.planes.clone();
+            }
+            slices.planes.sort();
+            slices.prediction_planes.sort();
+        }
+        settings.check()?;
+
+        let seeds = own.seeds.clone().or(train.seeds.clone()).unwrap_or(vec![DEFAULT_SEED]);
+        ensure!(is_set(&seeds), "seeds = {seeds:?}, but it must be one or more seeds, each once");
+        let checkpoint_every = own.checkpoint_every.or(train.checkpoint_every);
+        ensure!(checkpoint_every != Some(0), "checkpoint_every = 0, but it must be 1 or more");
+        let (file, part) =
+            (own.init.clone().or(train.init.clone()), own.init_part.or(train.init_part));
+        ensure!(
+            file.is_some() || own.init_part.is_none(),
+            "init_part needs init, the file to take it from"
+        );
+        let pretrained = file.map(|file| Pretrained {
+            file,
+            part: part.unwrap_or_default(),
+            digest: None,
+            matched: Matched::default(),
+        });
+        let departures = settings.departures_from(&defaults);
+        Ok((Self { name, settings, departures, pretrained, seeds, checkpoint_every }, unused))
+    }
+}
