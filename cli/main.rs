@@ -24,10 +24,14 @@ use self::progress::Display;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// How long the allocator keeps freed memory. Its own second is shorter than many a step.
+const KEEP_FREED_MS: std::ffi::c_long = 60_000;
+
 /// The shell's code for a command that Ctrl-C ended.
 const EXIT_INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, KEEP_FREED_MS);
     let arguments = Arguments::parse();
     let display = Display::start();
     // These threads only move messages; computing happens on others.

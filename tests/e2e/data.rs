@@ -9,7 +9,7 @@ use crate::support::{Lab, TINY, isles_file, voxels};
 
 #[test]
 fn phantoms_in_every_layout_pass_inspection() {
-    for (layout, labels) in [("isles", 1), ("atlas", 1), ("decathlon", 2)] {
+    for (layout, labels) in [("isles", 1), ("atlas", 1), ("decathlon", 2), ("crossmoda", 2)] {
         let found = Lab::with_data(layout).json("inspect data");
         assert_eq!((&found["layout"], &found["problems"]), (&json!(layout), &json!([])));
         let cases = found["cases"].as_array().unwrap();
@@ -107,4 +107,63 @@ fn a_wrong_folder_is_named() {
     lab.refuses("inspect data/dataset.json", &["not a folder"]);
     lab.refuses("inspect ftp://host/data", &["s3://"]);
     lab.refuses("inspect data --channels t2", &["t2", "FLAIR"]);
+}
+
+#[test]
+fn broken_links_are_problems_and_odd_names_are_not() {
+    let lab = Lab::with_data("isles");
+    lab.write("data/Icon\r", "");
+    assert_eq!(lab.json("inspect data")["cases"].as_array().unwrap().len(), 6);
+    std::fs::remove_dir_all(lab.path("data/sub-strokecase0002/ses-0001/anat")).unwrap();
+    for suffix in ["dwi", "adc", "msk"] {
+        std::fs::remove_file(lab.path(isles_file(2, suffix))).unwrap();
+        lab.link(&isles_file(2, suffix), "not fetched");
+    }
+    lab.refuses("inspect data", &["sub-strokecase0002", "does not exist"]);
+}
+
+#[test]
+fn components_per_slice_match_scipy_and_limit_the_training_slices() {
+    let (lab, mut pairs, mut histogram) = (Lab::new(), Vec::new(), Vec::new());
+    let expected: Value = serde_json::from_str(include_str!("../metrics/expected.json")).unwrap();
+    for (name, case) in expected["cases"].as_object().unwrap() {
+        let [image, label] =
+            ["imagesTr", "labelsTr"].map(|folder| format!("data/{folder}/{name}.nii.gz"));
+        let truth = std::fs::read(format!(
+            "{}/tests/metrics/truth/{name}.nii.gz",
+            env!("CARGO_MANIFEST_DIR")
+        ))
+        .unwrap();
+        lab.write(&image, &truth);
+        lab.write(&label, &truth);
+        lab.edit(&image, |i, _| i as f32);
+        lab.edit(&label, |_, value| f32::from(value == 1.0));
+        pairs.push(json!({ "image": image[5..], "label": label[5..] }));
+        if name != "identical" {
+            histogram.push(
+                serde_json::from_value::<Vec<usize>>(
+                    case["labels"]["1"]["truth_slice_components_8conn"].clone(),
+                )
+                .unwrap(),
+            );
+        }
+    }
+    lab.write(
+        "data/dataset.json",
+        json!({ "modality": { "0": "a" }, "labels": { "1": "b" }, "training": pairs }).to_string(),
+    );
+    let found = lab.json("inspect data");
+    assert_eq!(
+        found["slice_components"]["axial"],
+        expected["dataset"]["1"]["truth_slice_components_8conn"]
+    );
+    assert_eq!(found["empty_slice_share"]["axial"], 161.0 / 324.0);
+
+    let others: Vec<_> =
+        expected["cases"].as_object().unwrap().keys().filter(|name| *name != "identical").collect();
+    lab.write("split.json", json!([{ "train": others, "val": ["identical"] }]).to_string());
+    lab.study_of("data", "file = 'split.json'", "max_components = 3");
+    let few: usize = histogram.iter().flat_map(|counts| counts.iter().take(4)).sum();
+    assert!(few < histogram.iter().flatten().sum());
+    assert_eq!(lab.json("train study.toml --dry-run")["runs"][0]["training_slices"], few);
 }

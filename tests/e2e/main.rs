@@ -1,6 +1,9 @@
 //! Willis as its users meet it: through the binary.
 
 mod data;
+mod examples;
+mod networks;
+mod pretrained;
 mod real;
 mod recovery;
 mod score;

@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::support::{Lab, TINY, weights_file};
 
 const STEPS: u64 = 600;
-const CHECKPOINTS: &str = "store/studies/test/runs/unet-2d/fold-0/seed-1/checkpoints";
+const CHECKPOINTS: &str = "store/studies/test/runs/model/fold-0/seed-1/checkpoints";
 
 /// The weights and scores of the run that nothing disturbs.
 static UNBROKEN: LazyLock<(Vec<u8>, Value)> = LazyLock::new(|| {
@@ -25,7 +25,9 @@ static UNBROKEN: LazyLock<(Vec<u8>, Value)> = LazyLock::new(|| {
 
 fn lab(checkpoint_every: u64) -> Lab {
     let lab = Lab::with_data("isles");
-    lab.study(&format!("{TINY}steps = {STEPS}\ncheckpoint_every = {checkpoint_every}"));
+    lab.study(&format!(
+        "name = 'model'\n{TINY}steps = {STEPS}\ncheckpoint_every = {checkpoint_every}"
+    ));
     lab
 }
 
@@ -171,11 +173,32 @@ fn a_workers_own_error_is_the_one_reported() {
 #[test]
 fn the_newer_of_two_coordinators_takes_the_study() {
     let lab = Lab::with_data("isles");
-    lab.study(&format!("{TINY}steps = 100_000_000\ncheckpoint_every = 20"));
+    lab.study(&format!("name = 'model'\n{TINY}steps = 100_000_000\ncheckpoint_every = 20"));
     let older = Training::until_checkpoint(&lab, 20);
     let newer = Training::until_checkpoint(&lab, 20);
     let (code, log) = older.end();
     killpg(newer.pid(), Signal::SIGINT).unwrap();
     assert_eq!(newer.end().0, Some(130));
     assert!(code == Some(1) && log.contains("taken over"), "{log}");
+}
+
+#[test]
+fn a_resumed_run_remembers_its_best_weights() {
+    // The rate only grows, so that the last weights are not the best.
+    let model = format!(
+        "architecture = 'unet-3d'\nname = 'model'\nrecipe = 'cats'\nwidth = 4\nsize = [16, 16, 16]\nsteps = {STEPS}
+         learning_rate = 30\nwarmup_steps = 3000\nvalidate_every = 10\ncheckpoint_every = 20"
+    );
+    let lab = Lab::with_data("isles");
+    lab.study_with("data", "counts = [3, 2, 1]", &model);
+    let unbroken = lab.train("unbroken", 2);
+    let best = unbroken["weights_step"].as_u64().unwrap();
+    assert!(best < STEPS - 200, "the best step is {best}");
+
+    let training = Training::until_checkpoint(&lab, best + 10);
+    killpg(training.pid(), Signal::SIGKILL).unwrap();
+    training.end();
+    let resumed = lab.train("store", 2);
+    assert!(resumed["resumed_from"].as_u64() > Some(best));
+    assert!(resumed["weights_step"] == best && weights_file(&resumed) == weights_file(&unbroken));
 }

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::Lab;
+use crate::support::{Lab, isles_file};
 
 const METRICS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/metrics");
 
@@ -83,4 +83,20 @@ fn binary_masks_agree_whatever_marks_their_foreground() {
     assert!(found["volume_dice"] == 1.0 && found["tp"].as_u64() > Some(0));
     lab.edit("prediction/a.nii.gz", |_, v| v.min(2.0));
     lab.refuses(SCORE, &["{1}", "{2}"]);
+}
+
+#[test]
+fn a_datasets_masks_are_read_as_training_reads_them() {
+    let lab = Lab::with_data("isles");
+    let mask = isles_file(1, "msk");
+    lab.write(
+        "prediction/sub-strokecase0001_ses-0001.nii.gz",
+        std::fs::read(lab.path(&mask)).unwrap(),
+    );
+    lab.edit(&mask, |_, v| v * 2.0);
+    let found = lab.json("score --truth data --prediction prediction --only-predicted");
+    assert_eq!(
+        (&found["labels"], &found["dataset"]["1"]["volume_dice"]),
+        (&[1].into(), &1.0.into())
+    );
 }

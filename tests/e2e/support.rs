@@ -1,8 +1,10 @@
 //! A scratch folder in which `willis` runs.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
+use safetensors::SafeTensors;
 use serde_json::Value;
 use willis_imaging::Scan;
 
@@ -39,10 +41,18 @@ impl Lab {
     }
 
     pub fn study_of(&self, data: &str, split: &str, keys: &str) {
-        let model = "[[model]]\narchitecture = 'unet-2d'\nrecipe = 'slices'";
+        self.study_with(
+            data,
+            split,
+            &format!("architecture = 'unet-2d'\nrecipe = 'slices'\n{keys}"),
+        );
+    }
+
+    /// With one model of these keys alone.
+    pub fn study_with(&self, data: &str, split: &str, keys: &str) {
         self.write(
             "study.toml",
-            format!("name = 'test'\n[data]\npath = '{data}'\n[split]\n{split}\n{model}\n{keys}"),
+            format!("name = 'test'\n[data]\npath = '{data}'\n[split]\n{split}\n[[model]]\n{keys}"),
         );
     }
 
@@ -121,6 +131,21 @@ pub fn path_in(json: &Value) -> PathBuf {
 
 pub fn weights_file(run: &Value) -> Vec<u8> {
     std::fs::read(path_in(&run["weights"])).unwrap()
+}
+
+/// A run's tensors by name, with their shapes.
+pub fn tensors(run: &Value) -> BTreeMap<String, (Vec<usize>, Vec<f32>)> {
+    let file = weights_file(run);
+    let values =
+        |bytes: &[u8]| bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+    let tensors = SafeTensors::deserialize(&file).unwrap().tensors().into_iter();
+    tensors.map(|(name, tensor)| (name, (tensor.shape().into(), values(tensor.data())))).collect()
+}
+
+/// Between any two values of two runs' weights.
+pub fn largest_difference(a: &Value, b: &Value) -> f32 {
+    let [a, b] = [a, b].map(|run| tensors(run).into_values().flat_map(|(_, values)| values));
+    a.zip(b).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
 }
 
 pub fn volume_dice(run: &Value, label: &str) -> f64 {

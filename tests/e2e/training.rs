@@ -1,10 +1,11 @@
 //! Studies that run to their end.
 
-use safetensors::SafeTensors;
 use serde_json::{Value, json};
 use willis_imaging::{Geometry, Grid};
 
-use crate::support::{Lab, TINY, path_in, volume_dice, voxels, weights_file};
+use crate::support::{
+    Lab, TINY, isles_file, largest_difference, path_in, volume_dice, voxels, weights_file,
+};
 
 #[test]
 fn the_demo_learns_and_its_masks_score_the_same_from_outside() {
@@ -24,17 +25,6 @@ fn the_demo_learns_and_its_masks_score_the_same_from_outside() {
     assert_eq!((&scored["dataset"], &scored["cases"]), (&run["dataset"], &run["cases"]));
 }
 
-fn weights(run: &Value) -> Vec<f32> {
-    let file = weights_file(run);
-    let mut tensors = SafeTensors::deserialize(&file).unwrap().tensors();
-    tensors.sort_by(|a, b| a.0.cmp(&b.0));
-    tensors
-        .iter()
-        .flat_map(|(_, tensor)| tensor.data().as_chunks().0)
-        .map(|&bytes| f32::from_le_bytes(bytes))
-        .collect()
-}
-
 #[test]
 fn one_two_and_three_workers_agree_up_to_rounding() {
     let lab = Lab::with_data("decathlon");
@@ -48,11 +38,7 @@ fn one_two_and_three_workers_agree_up_to_rounding() {
     for (run, slots) in runs.iter().zip([json!([5]), json!([3, 2]), json!([2, 2, 1])]) {
         assert_eq!((&run["slots_per_worker"], &run["dataset"]["2"]["cases"]), (&slots, &json!(5)));
         assert_eq!(std::fs::read_dir(path_in(&run["predictions"])).unwrap().count(), 5);
-        let difference = weights(run)
-            .iter()
-            .zip(weights(&runs[0]))
-            .map(|(a, b)| (a - b).abs())
-            .fold(0.0, f32::max);
+        let difference = largest_difference(run, &runs[0]);
         assert!(difference < 1e-5, "{slots}: {difference}");
     }
 }
@@ -145,4 +131,33 @@ fn the_benchmark_reports_its_figures() {
     let figure = |key: &str| timing[key].as_f64().unwrap();
     assert!((figure("median_step_ms") * figure("samples_per_s") - 3000.0).abs() < 1e-6);
     assert!(figure("peak_memory_mib") > 1.0);
+}
+
+#[test]
+fn a_scan_under_two_names_may_not_be_on_both_sides() {
+    let lab = Lab::with_data("isles");
+    for suffix in ["dwi", "msk"] {
+        lab.write(isles_file(2, suffix), std::fs::read(lab.path(isles_file(1, suffix))).unwrap());
+    }
+    lab.study_of("data", "folds = 6", &format!("{TINY}steps = 1"));
+    lab.refuses(
+        "train study.toml --store store",
+        &["strokecase0001", "strokecase0002", "same scan"],
+    );
+}
+
+#[test]
+fn a_log_that_nobody_reads_harms_no_run() {
+    let lab = Lab::with_data("isles");
+    lab.study(&format!("{TINY}steps = 2"));
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    assert!(
+        lab.command("train study.toml --store store")
+            .stderr(writer)
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
 }

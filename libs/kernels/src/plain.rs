@@ -97,7 +97,7 @@ fn from_2d(tensor: Tensor<4>) -> Map {
 
 pub fn normalise(x: Map, affine: [Tensor<1>; 2], group: usize, slope: f32) -> (Map, Moments) {
     let dims @ [samples, depth, rows, columns, channels] = x.dims();
-if samples > group && samples % group != 0 {
+    if samples > group && samples % group != 0 {
         let whole = samples - samples % group;
         let [(y, most), (last_y, last)] = [0..whole, whole..samples]
             .map(|part| normalise(x.clone().slice(part), affine.clone(), group, slope));
@@ -110,9 +110,9 @@ if samples > group && samples % group != 0 {
     }
     let groups = samples.div_ceil(group);
     // One axis at a time: a single 32-bit sum over a whole volume loses too many digits.
-let x = x.reshape([groups, samples / groups * depth, rows, columns, channels]);
-let (y, moments) = standardise(x, &[3, 2, 1], affine, NORM_EPSILON);
-let [mean, variance] =
+    let x = x.reshape([groups, samples / groups * depth, rows, columns, channels]);
+    let (y, moments) = standardise(x, &[3, 2, 1], affine, NORM_EPSILON);
+    let [mean, variance] =
         moments.map(|moment| moment.without_autodiff().reshape([groups, channels]));
     (activation::leaky_relu(y, slope.into()).reshape(dims), Moments { mean, variance })
 }
@@ -122,12 +122,17 @@ pub fn layer_norm(x: Map, affine: [Tensor<1>; 2], epsilon: f32) -> Map {
 }
 
 /// Along some axes, with a scale and shift per channel. Also returns the mean and the variance.
-fn standardise(x: Map, axes: &[usize], [scale, shift]: [Tensor<1>; 2], epsilon: f64) -> (Map, [Map; 2]) {
+fn standardise(
+    x: Map,
+    axes: &[usize],
+    [scale, shift]: [Tensor<1>; 2],
+    epsilon: f64,
+) -> (Map, [Map; 2]) {
     let average = |map: Map| axes.iter().fold(map, |map, &axis| map.mean_dim(axis));
     let mean = average(x.clone());
     let centred = x - mean.clone();
     let variance = average(centred.clone().square());
-let y = centred / (variance.clone() + epsilon).sqrt() * scale.unsqueeze() + shift.unsqueeze();
+    let y = centred / (variance.clone() + epsilon).sqrt() * scale.unsqueeze() + shift.unsqueeze();
     (y, [mean, variance])
 }
 

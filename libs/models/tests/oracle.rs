@@ -318,14 +318,16 @@ fn training_mode_matches_the_pytorch_baseline() {
         let ((network, values), file) = (oracle.network(), oracle.file("training.safetensors"));
         let expected = SafeTensors::deserialize(&file).unwrap();
         let training = Training { dropout: Key::new(1), first_slot: 0, norm_group: samples };
-        let pass = Pass::training(network.parameters(), &values, tuned(), training);
-        let logits = network.forward(&pass, oracle.input(samples)).remove(0);
-        oracle.compare(
-            &architecture.to_string(),
-            &sampled(channels_first(logits.clone())),
-            &floats(&expected, "stage.logits"),
-        );
-        let unchecked = oracle.check_gradients(&network, pass, logits, &expected);
-        assert!(unchecked.iter().all(|name| name.ends_with(".bias")), "{unchecked:?}");
+        for kernels in [tuned(), Kernels::Plain] {
+            let pass = Pass::training(network.parameters(), &values, kernels, training);
+            let logits = network.forward(&pass, oracle.input(samples)).remove(0);
+            oracle.compare(
+                &architecture.to_string(),
+                &sampled(channels_first(logits.clone())),
+                &floats(&expected, "stage.logits"),
+            );
+            let unchecked = oracle.check_gradients(&network, pass, logits, &expected);
+            assert!(unchecked.iter().all(|name| name.ends_with(".bias")), "{unchecked:?}");
+        }
     }
 }

@@ -55,6 +55,9 @@ mod tests {
             Selection { planes: vec![Plane::Axial], empty_share: 0.25, max_components: Some(5) };
         let indices: Vec<_> =
             selection.slices(&case, Key::new(0)).into_iter().map(|slice| slice.1).collect();
-        assert!(matches!(indices[..], [0, 1, 3..=10, 3..=10]) && indices[2] != indices[3], "{indices:?}");
+        assert!(
+            matches!(indices[..], [0, 1, 3..=10, 3..=10]) && indices[2] != indices[3],
+            "{indices:?}"
+        );
     }
 }
