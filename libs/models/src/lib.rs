@@ -38,7 +38,7 @@ struct Module {
     /// The logits of each head, finest first. Prediction needs only the first.
     forward: Box<Forward>,
     heads: Vec<Head>,
-    /// How the names of the encoder's parameters start.
+    /// How the parameters' names start in each branch of the encoder.
     encoder: &'static [&'static str],
 }
 

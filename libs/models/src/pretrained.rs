@@ -20,8 +20,8 @@ impl Network {
     /// Overwrites the parameters in `values` that a file has under their name and shape.
     ///
     /// A file's names may carry a prefix of their own (`module.`, `state_dict.`), and an encoder's
-    /// may lack the one that this network gives them. A file that lacks most of the encoder is for
-    /// another network, and is refused.
+    /// may lack the one that this network gives them. A file that lacks most of every branch of the
+    /// encoder is for another network, and is refused.
     pub fn load_pretrained(
         &self,
         file: &[u8],
@@ -35,7 +35,9 @@ impl Network {
         let encoder: Vec<_> = entries.iter().filter(|entry| in_encoder(entry)).collect();
         let naming = Naming::best(&tensors, &encoder, self.module.encoder[0]);
 
-        let (mut matched, mut encoder_values) = (Matched::default(), 0);
+        self.check_fit(&tensors, &naming)?;
+
+        let mut matched = Matched { network_values: values.len(), ..Matched::default() };
         for entry in entries.iter().filter(|entry| part == Part::Whole || in_encoder(entry)) {
             match naming.find(&tensors, entry) {
                 Some((shape, stored)) if *shape == entry.shape => {
@@ -47,7 +49,6 @@ impl Network {
                     values[entry.place.clone()].copy_from_slice(&to_channels_last(stored, shape));
                     matched.tensors += 1;
                     matched.values += stored.len();
-                    encoder_values += if in_encoder(entry) { stored.len() } else { 0 };
                 }
                 Some((shape, _)) => matched
                     .other_shape
@@ -55,19 +56,33 @@ impl Network {
                 None => matched.missing.push(entry.name.clone()),
             }
         }
-        let wanted: usize = encoder.iter().map(|entry| entry.place.len()).sum();
-        if 2 * encoder_values < wanted {
-            let example = match (matched.other_shape.first(), tensors.keys().next()) {
-                (Some(difference), _) => format!("{difference}; check the width"),
-                (None, name) => format!(
-                    "it has {:?}, and the network {:?}",
-                    name.map_or("", |name| name),
-                    encoder[0].name
-                ),
-            };
-            bail!("it fits only {encoder_values} of the encoder's {wanted} values: {example}");
+        Ok(matched)
+    }
+
+    fn check_fit(&self, tensors: &Tensors, naming: &Naming) -> anyhow::Result<()> {
+        let branch = |start: &'static str| {
+            self.parameters.entries().iter().filter(move |entry| entry.name.starts_with(start))
+        };
+        let stored_shape = |entry: &Entry| naming.find(tensors, entry).map(|(shape, _)| shape);
+        let fits = |entry: &&Entry| stored_shape(entry) == Some(&entry.shape);
+        let size = |entry: &Entry| entry.place.len();
+        let is_filled = |&start| {
+            2 * branch(start).filter(fits).map(size).sum::<usize>() >= branch(start).map(size).sum()
+        };
+        if self.module.encoder.iter().any(is_filled) {
+            return Ok(());
         }
-        Ok(Matched { network_values: values.len(), ..matched })
+        let misfit =
+            branch(self.module.encoder[0]).find(|entry| !fits(entry)).expect("it is not filled");
+        let Entry { name, shape, .. } = misfit;
+        match stored_shape(misfit) {
+            Some(stored) => bail!(
+                "it fits less than half of the encoder: its {name} is {stored:?}, not {shape:?}. Check the width"
+            ),
+            None => bail!(
+                "it fits less than half of the encoder: it has no {name}. Check the architecture, and for a U-Net the size, which sets the number of stages"
+            ),
+        }
     }
 }
 

@@ -186,10 +186,15 @@ impl NetworkSpec {
         );
         ensure!(size.len() == axes, "size = {size:?}, but {architecture} needs {axes} sides");
         let [below, above] = [0, side_step - 1].map(|rounding| -> Vec<_> {
-            size.iter()
-                .map(|side| ((*side).clamp(min_side, max_side) + rounding) / side_step * side_step)
-                .collect()
+            let nearest = |side: &usize| {
+                ((*side).clamp(min_side, max_side) + rounding) / side_step * side_step
+            };
+            size.iter().map(nearest).collect()
         });
+        ensure!(
+            architecture != Architecture::CatsV2 || below != [32; 3],
+            "size = {size:?}, but {architecture} needs multiples of 32 and one side of 64 or more; try [32, 32, 64]"
+        );
         if below != *size {
             let nearest = if below == above {
                 format!("{below:?}")
@@ -201,10 +206,6 @@ impl NetworkSpec {
                  multiples of {side_step}; try {nearest}"
             );
         }
-        ensure!(
-            architecture != Architecture::CatsV2 || *size != [32; 3],
-            "size = {size:?} leaves {architecture} a single voxel to normalise; try [32, 32, 64]"
-        );
         Ok(())
     }
 }

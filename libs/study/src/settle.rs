@@ -9,8 +9,8 @@ use willis_dataset::{CaseSummary, inspect};
 use crate::samples::Budget;
 use crate::{RunId, Sampling, Settings, Study};
 
-/// Of a case on the resampled grid, where prediction keeps a value per class for each.
-const MAX_RESAMPLED_VOXELS: f64 = (1u64 << 30) as f64;
+/// Prediction keeps a value for each class of each voxel of a resampled case: at most 8 GiB.
+const MAX_RESAMPLED_VALUES: f64 = (1u64 << 31) as f64;
 
 /// By case id.
 pub type Summaries<'a> = BTreeMap<&'a str, &'a CaseSummary>;
@@ -38,7 +38,8 @@ impl Study {
     ) -> anyhow::Result<Vec<PlannedRun>> {
         for model in &mut self.models {
             let cases = summaries(&model.settings);
-            settle_spacing(&mut model.settings, &cases).with_context(|| model.name.clone())?;
+            settle_spacing(&mut model.settings, &cases, self.dataset.labels.len() + 1)
+                .with_context(|| model.name.clone())?;
         }
         let plan = |(id, model): (RunId, &crate::Model)| {
             let (cases, fold) = (summaries(&model.settings), &self.folds[id.fold]);
@@ -73,7 +74,11 @@ impl Study {
     }
 }
 
-fn settle_spacing(settings: &mut Settings, cases: &Summaries) -> anyhow::Result<()> {
+fn settle_spacing(
+    settings: &mut Settings,
+    cases: &Summaries,
+    classes: usize,
+) -> anyhow::Result<()> {
     let Sampling::Cats(patches) = &mut settings.sampling else { return Ok(()) };
     if patches.spacing.is_empty() {
         let median = |axis: usize| {
@@ -89,8 +94,9 @@ fn settle_spacing(settings: &mut Settings, cases: &Summaries) -> anyhow::Result<
     for (id, case) in cases {
         let shape = settings.patches(case).expect("the recipe has patches").shape;
         ensure!(
-            shape.iter().map(|&side| side as f64).product::<f64>() <= MAX_RESAMPLED_VOXELS,
-            "spacing = {spacing:?} mm makes {id} {shape:?} voxels; the limit is {MAX_RESAMPLED_VOXELS} in all"
+            shape.iter().map(|&side| side as f64).product::<f64>() * classes as f64
+                <= MAX_RESAMPLED_VALUES,
+            "spacing = {spacing:?} mm makes {id} {shape:?} voxels of {classes} classes; the limit is {MAX_RESAMPLED_VALUES} values"
         );
     }
     Ok(())

@@ -113,6 +113,10 @@ fn resolve_models(file: &StudyFile, dataset: &Dataset) -> anyhow::Result<Vec<Mod
     if let Some(key) = unused[0].iter().find(|key| unused.iter().all(|keys| keys.contains(key))) {
         bail!("[train] sets {key}, which none of the models has");
     }
+    ensure!(
+        file.train.init_part.is_none() || models.iter().any(|model| model.pretrained.is_some()),
+        "[train] sets init_part, but no model has an init"
+    );
     Ok(models)
 }
 
