@@ -4,8 +4,9 @@ import math
 
 import torch
 import torch.nn.functional as F
-from bench import segmentation_loss
 from torch import Tensor
+
+from bench import segmentation_loss
 
 
 def logits(*size: int) -> Tensor:
@@ -31,7 +32,9 @@ def main() -> None:
     print(finest.item())
     print((2 / 3 * finest + 1 / 3 * segmentation_loss(logits(16, 16), y[:, 1::2, 1::2])).item())
     heads = (1, 0.57), (2, 0.29), (4, 0.14)
-    print(sum(w * F.cross_entropy(logits(32 // f, 32 // f), y[:, ::f, ::f]).item() for f, w in heads))
+    print(
+        sum(w * F.cross_entropy(logits(32 // f, 32 // f), y[:, ::f, ::f]).item() for f, w in heads)
+    )
     print(cats_loss(logits(8, 8, 16), labels(8, 8, 16)).item())
 
 

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.numpy import save_file
+from torch import Tensor, nn
+
 from cats_v2 import CATSv2
 from fct import FCT
 from lka import LKANet
-from safetensors.numpy import save_file
-from torch import Tensor, nn
 
 ORACLES = Path(__file__).resolve().parents[2] / "libs/models/tests/oracles"
 GAMMA = 0x9E3779B97F4A7C15
@@ -82,8 +83,12 @@ def write(folder: str, network: nn.Module, input_shape: Sequence[int]) -> None:
     for name, values in found.items():
         if values.norm() > 1e-12:  # A batch norm cancels the biases before it.
             results[f"grad_norm.{name}"] = values.norm()[None]
-            results[f"grad_dot.{name}"] = (values * formula(f"probe.{name}", values.shape)).sum()[None]
-    arrays = {name: tensor.detach().float().contiguous().numpy() for name, tensor in results.items()}
+            results[f"grad_dot.{name}"] = (values * formula(f"probe.{name}", values.shape)).sum()[
+                None
+            ]
+    arrays = {
+        name: tensor.detach().float().contiguous().numpy() for name, tensor in results.items()
+    }
     save_file(arrays, ORACLES / folder / "training.safetensors")
 
 
