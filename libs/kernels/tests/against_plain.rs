@@ -168,6 +168,16 @@ proptest! {
         check_convolutions(size, widths, axes);
     }
 
+    /// These shapes go through Winograd's transform.
+    #[test]
+    fn wide_3x3_convolutions(
+        (n, h, w) in (1usize..3, 13usize..19, 9usize..22),
+        widths in prop::array::uniform2(prop::sample::select(vec![16, 32, 48, 64])),
+        depth in 1usize..4,
+    ) {
+        check_convolutions([n, depth, h, w], widths, [if depth == 1 { FLAT } else { SAME[1] }, SAME[1], SAME[2]]);
+    }
+
     #[test]
     fn deformable((n, h, w) in (1usize..3, 2usize..8, 2usize..8), c in channels(), dilation in 1usize..4) {
         let axis = [3, 1, dilation, dilation];
@@ -219,6 +229,8 @@ const SAME: [[usize; 4]; 3] = [FLAT, [3, 1, 1, 1], [3, 1, 1, 1]];
 fn inputs_large_enough_for_several_passes_blocks_and_splits() {
     check_convolutions([1, 1, 6, 5], [330, 192], SAME);
     check_convolutions([2, 1, 61, 47], [8, 20], SAME);
+    check_convolutions([1, 1, 29, 30], [224, 96], SAME);
+    check_convolutions([3, 1, 61, 47], [16, 32], SAME);
     check(|kernels| attention(kernels, [1, 100, 2100, 2, 8], false));
     check(|kernels| attention(kernels, [2, 343, 343, 2, 4], true));
 }

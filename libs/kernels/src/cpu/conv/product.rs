@@ -1,15 +1,15 @@
-//! A convolution in either direction: tiles of a few pixels by a panel of target channels.
+//! Any convolution, in either direction: tiles of a few pixels by a panel of target channels.
 
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use pulp::Simd;
 use pulp::bytemuck::{self, Zeroable};
-use pulp::{Arch, Simd};
 use rayon::prelude::*;
 
-use super::tile::{Tile, copy_short, multiply_add};
+use super::pack::pack;
+use super::tile::{Tile, copy_short, multiply_add, with_tile};
 use crate::cpu::gather::Gather;
-use crate::cpu::{Uninitialised, vectorised, with_simd};
+use crate::cpu::{Uninitialised, vectorised};
 use crate::window::{ConvShape, Direction};
 
 /// The most pixels in a task. Each panel of weights is fetched once for all of them.
@@ -17,20 +17,14 @@ const BLOCK_PIXELS: usize = 240;
 /// The most weights, in bytes, that a block's tiles pass over in turn; they stay in the L2 cache.
 const PASS_BYTES: usize = 160 << 10;
 
-/// Returns the target map. `weight` is (output channel, tap, input channel) in both directions,
-/// and `bias` has a value per target channel.
-pub fn convolve(
-    arch: Arch,
+pub fn convolve<S: Simd>(
+    simd: S,
     shape: &ConvShape,
     direction: Direction,
-    source: &[f32],
-    weight: &[f32],
-    bias: &[f32],
+    [source, weight, bias]: [&[f32]; 3],
 ) -> Vec<f32> {
-    assert_eq!(weight.len(), shape.output.channels * shape.weights_per_output());
-    assert_eq!(bias.len(), shape.source_and_target(direction).1.channels);
-    let job = Product { shape, direction, source, weight, bias };
-    with_simd!(arch, |simd| job.with_tile(simd))
+    let product = Product { shape, direction, source, weight, bias };
+    with_tile!(S, bias.len(), |ROWS, VECTORS| product.run::<S, ROWS, VECTORS>(simd))
 }
 
 struct Product<'a> {
@@ -58,21 +52,10 @@ struct Task<'a, V> {
 }
 
 impl Product<'_> {
-    /// Picks the largest tile that the registers hold and the channels fill.
-    fn with_tile<S: Simd>(&self, simd: S) -> Vec<f32> {
-        match self.bias.len().div_ceil(S::F32_LANES) {
-            1 => self.run::<S, 8, 1>(simd),
-            _ if S::REGISTER_COUNT < 32 => self.run::<S, 6, 2>(simd),
-            vectors if vectors % 4 == 0 => self.run::<S, 6, 4>(simd),
-            vectors if vectors % 3 == 0 => self.run::<S, 8, 3>(simd),
-            _ => self.run::<S, 8, 2>(simd),
-        }
-    }
-
     fn run<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S) -> Vec<f32> {
         let (source, target) = self.shape.source_and_target(self.direction);
         let width = VECTORS * S::F32_LANES;
-        let packed = self.pack::<S, VECTORS>();
+        let packed = pack::<S, VECTORS>(self.shape, self.direction, self.weight);
         let panels: Vec<_> = packed.chunks_exact(self.weight.len() / target.channels).collect();
         let gathers = Gather::all(self.shape, self.direction);
 
@@ -160,44 +143,5 @@ impl Product<'_> {
                 }
             }
         }
-    }
-
-    /// The weights in the order that tiles read them: by panel, tap and source channel, with the
-    /// panel's target channels side by side and zeros after the last.
-    fn pack<S: Simd, const VECTORS: usize>(&self) -> Vec<[S::f32s; VECTORS]> {
-        let (source, target) = self.shape.source_and_target(self.direction);
-        let (width, per_output) = (VECTORS * S::F32_LANES, self.shape.weights_per_output());
-        let taps = per_output / self.shape.input.channels;
-        let (source_stride, target_stride) = match self.direction {
-            Direction::Forward => (1, per_output),
-            Direction::Transposed => (per_output, 1),
-        };
-        let fill = |(index, entries): (usize, &mut [MaybeUninit<[S::f32s; VECTORS]>])| {
-            let (first, tap) = (index / taps * width, index % taps);
-            let count = width.min(target.channels - first);
-            let weights = &self.weight[first * target_stride + tap * self.shape.input.channels..];
-            for (channel, entry) in entries.iter_mut().enumerate() {
-                let entry = entry.write([S::f32s::zeroed(); VECTORS]);
-                let values: &mut [f32] = &mut bytemuck::cast_slice_mut(entry)[..count];
-                let weights = &weights[channel * source_stride..];
-                if target_stride == 1 {
-                    values.copy_from_slice(&weights[..count]);
-                } else {
-                    values
-                        .iter_mut()
-                        .enumerate()
-                        .for_each(|(i, value)| *value = weights[i * target_stride]);
-                }
-            }
-        };
-        let len = target.channels.div_ceil(width) * taps * source.channels;
-        let mut packed = Vec::with_capacity(len);
-        packed.spare_capacity_mut()[..len]
-            .par_chunks_mut(source.channels)
-            .enumerate()
-            .for_each(fill);
-        // SAFETY: every entry was just written.
-        unsafe { packed.set_len(len) };
-        packed
     }
 }

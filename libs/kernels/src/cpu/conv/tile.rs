@@ -1,9 +1,37 @@
 //! The block of sums that stays in vector registers while a product runs.
 
+use std::ops::Range;
+
 use pulp::Simd;
 
 /// `ROWS` rows of `VECTORS` vectors.
 pub type Tile<S, const ROWS: usize, const VECTORS: usize> = [[<S as Simd>::f32s; VECTORS]; ROWS];
+
+/// Runs `$body` with the constants of the largest tile that the registers hold and `$channels` fill.
+macro_rules! with_tile {
+    ($simd:ty, $channels:expr, |$rows:ident, $vectors:ident| $body:expr) => {{
+        macro_rules! sized {
+            ($r:literal, $v:literal) => {{
+                const $rows: usize = $r;
+                const $vectors: usize = $v;
+                $body
+            }};
+        }
+        match $channels.div_ceil(<$simd>::F32_LANES) {
+            1 => sized!(8, 1),
+            _ if <$simd>::REGISTER_COUNT < 32 => sized!(6, 2),
+            vectors if vectors % 4 == 0 => sized!(6, 4),
+            vectors if vectors % 3 == 0 => sized!(8, 3),
+            _ => sized!(8, 2),
+        }
+    }};
+}
+pub(super) use with_tile;
+
+/// `0..len` in pieces of `piece_len`.
+pub fn pieces(len: usize, piece_len: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    (0..len).step_by(piece_len).map(move |start| start..len.min(start + piece_len))
+}
 
 /// Adds the product of a matrix that is read value by value and one that is read by vectors:
 /// `tile[r] += rows[r][k * step] * columns[k]`, for each `k`.

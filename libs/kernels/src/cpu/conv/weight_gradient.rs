@@ -3,13 +3,14 @@
 
 use std::ops::Range;
 
+use pulp::Simd;
 use pulp::bytemuck::{self, Zeroable};
-use pulp::{Arch, Simd};
 use rayon::prelude::*;
 
-use super::tile::{Tile, copy_short, multiply_add};
+use super::add_splits;
+use super::tile::{Tile, copy_short, multiply_add, pieces};
 use crate::cpu::gather::Gather;
-use crate::cpu::{Uninitialised, vectorised, with_simd};
+use crate::cpu::{Uninitialised, vectorised};
 use crate::window::ConvShape;
 
 /// Vectors in a panel. Three divide the columns of every 3x3 kernel.
@@ -23,13 +24,20 @@ const WANTED_TASKS: usize = 64;
 /// ...of at least this many pixels, which repay the adding up of their results.
 const MIN_TASK_PIXELS: usize = 2048;
 
-/// Returns (output channel, tap, input channel). One of the two maps is the layer's input and the
-/// other its output's gradient, depending on the layer's direction.
-pub fn weight_gradient(arch: Arch, shape: &ConvShape, input: &[f32], output: &[f32]) -> Vec<f32> {
-    assert_eq!(output.len(), shape.samples * shape.output.values());
-    let zeros = vec![0.0; shape.input.channels];
-    let job = WeightGradient { shape, gather: Gather::forward(shape), input, output, zeros };
-    with_simd!(arch, |simd| job.with_tile(simd))
+pub fn weight_gradient<S: Simd>(
+    simd: S,
+    shape: &ConvShape,
+    input: &[f32],
+    output: &[f32],
+) -> Vec<f32> {
+    let job = WeightGradient {
+        shape,
+        gather: Gather::forward(shape),
+        input,
+        output,
+        zeros: vec![0.0; shape.input.channels],
+    };
+    if S::REGISTER_COUNT < 32 { job.run::<S, 4>(simd) } else { job.run::<S, 8>(simd) }
 }
 
 struct WeightGradient<'a> {
@@ -47,16 +55,7 @@ struct Task {
     pixels: Range<usize>,
 }
 
-/// `0..len` in pieces of `piece_len`.
-fn pieces(len: usize, piece_len: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    (0..len).step_by(piece_len).map(move |start| start..len.min(start + piece_len))
-}
-
 impl WeightGradient<'_> {
-    fn with_tile<S: Simd>(&self, simd: S) -> Vec<f32> {
-        if S::REGISTER_COUNT < 32 { self.run::<S, 4>(simd) } else { self.run::<S, 8>(simd) }
-    }
-
     fn run<S: Simd, const ROWS: usize>(&self, simd: S) -> Vec<f32> {
         let (outputs, columns) = (self.shape.output.channels, self.shape.weights_per_output());
         let (weights, pixels) = (outputs * columns, self.gather.pixels());
@@ -106,17 +105,7 @@ impl WeightGradient<'_> {
             );
         });
         // SAFETY: the rectangles cover the weight once for each split.
-        let partial = unsafe { partial.finish() };
-        if pixel_ranges.len() == 1 {
-            return partial;
-        }
-        let mut total = partial[..weights].to_vec();
-        total.par_chunks_mut(columns).enumerate().for_each(|(output, row)| {
-            for split in partial.chunks_exact(weights).skip(1) {
-                row.iter_mut().zip(&split[output * columns..]).for_each(|(sum, term)| *sum += term);
-            }
-        });
-        total
+        add_splits(unsafe { partial.finish() }, weights)
     }
 
     /// The task's tiles, by panel and then by output channel.
