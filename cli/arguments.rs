@@ -2,11 +2,13 @@
 
 use std::path::PathBuf;
 
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use willis_dataset::Layout;
+use willis_dataset::phantom::Lesions;
 use willis_engine::DeviceKind;
-use willis_study::Architecture;
+use willis_study::plan::{DEFAULT_GPU_MEMORY_GB, GPU_MEMORY_GB};
+use willis_study::{Architecture, Encoder};
 
 /// Trains and compares medical image segmentation networks.
 ///
@@ -29,8 +31,14 @@ pub enum Command {
     Phantom(Phantom),
     /// List a dataset's cases and all their problems
     Inspect(Inspect),
+    /// Show what the nnunet recipe chooses for a dataset, and why
+    Plan(Plan),
     /// Run or resume a study on this machine
     Train(Train),
+    /// Segment new scans
+    Predict(Predict),
+    /// Write a trained model as a bundle that needs no other file
+    Export(Export),
     /// Score any tool's masks
     Score(Score),
     /// Measure speed
@@ -59,9 +67,12 @@ pub struct Phantom {
     /// The number of cases
     #[arg(long, value_name = "N")]
     pub cases: usize,
-    /// isles, atlas, decathlon or crossmoda
+    /// isles, atlas, decathlon, crossmoda or nnunet
     #[arg(long, default_value = "isles")]
     pub layout: Layout,
+    /// mixed, or embolic: tiny, scattered and sometimes absent
+    #[arg(long, default_value = "mixed")]
+    pub lesions: Lesions,
     /// Chooses the anatomy, the lesions and the noise
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
@@ -80,12 +91,80 @@ pub struct Inspect {
 }
 
 #[derive(Args)]
+pub struct Plan {
+    /// The dataset
+    #[arg(required_unless_present = "fingerprint", conflicts_with = "fingerprint")]
+    pub data: Option<String>,
+    /// Its channels, separated by commas [default: those that a study uses by default]
+    #[arg(long, value_delimiter = ',', conflicts_with = "fingerprint")]
+    pub channels: Vec<String>,
+    /// Instead of a dataset: nnU-Net's dataset_fingerprint.json
+    #[arg(long, value_name = "FILE", requires = "dataset_json")]
+    pub fingerprint: Option<String>,
+    /// With it: nnU-Net's dataset.json
+    #[arg(long, value_name = "FILE", requires = "fingerprint")]
+    pub dataset_json: Option<String>,
+    /// The memory that patch and batch should fill
+    #[arg(long, value_name = "G", default_value_t = DEFAULT_GPU_MEMORY_GB, value_parser = gigabytes)]
+    pub gpu_memory_gb: f64,
+    /// plain or residual
+    #[arg(long, default_value = "plain")]
+    pub encoder: Encoder,
+}
+
+#[derive(Args)]
+pub struct ModelChoice {
+    /// A bundle, a model's folder in a store, or an nnU-Net results folder
+    #[arg(long, value_name = "BUNDLE")]
+    pub model: String,
+    /// The folds to average, separated by commas [default: all]
+    #[arg(long, value_delimiter = ',')]
+    pub folds: Vec<usize>,
+    /// Keep every component that the network finds
+    #[arg(long)]
+    pub no_post_processing: bool,
+}
+
+#[derive(Args)]
+pub struct Predict {
+    #[command(flatten)]
+    pub model: ModelChoice,
+    /// Where the masks and lesions.csv go
+    #[arg(long, value_name = "DIR", value_parser = NonEmptyStringValueParser::new())]
+    pub out: String,
+    /// NIfTI files, or folders of them
+    #[arg(value_name = "INPUT", required = true, value_parser = NonEmptyStringValueParser::new())]
+    pub inputs: Vec<String>,
+    /// Also write each label's probabilities
+    #[arg(long)]
+    pub probabilities: bool,
+    /// What the files' names call the model's channels, in its order, separated by commas
+    #[arg(long, value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
+    pub channels: Option<Vec<String>>,
+    /// What to compute on
+    #[arg(long, default_value = "auto")]
+    pub device: Device,
+    /// Threads [default: all cores]
+    #[arg(long, value_name = "N", value_parser = count(1024))]
+    pub threads: Option<usize>,
+}
+
+#[derive(Args)]
+pub struct Export {
+    #[command(flatten)]
+    pub model: ModelChoice,
+    /// An empty or new folder
+    #[arg(long, value_name = "DIR", value_parser = NonEmptyStringValueParser::new())]
+    pub out: String,
+}
+
+#[derive(Args)]
 pub struct Train {
     /// The study file
     #[arg(value_name = "STUDY.toml")]
     pub study: PathBuf,
     /// Where prepared data, checkpoints and results go
-    #[arg(long, required_unless_present = "dry_run", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, required_unless_present = "dry_run", value_parser = NonEmptyStringValueParser::new())]
     pub store: Option<String>,
     #[command(flatten)]
     pub resources: Resources,
@@ -189,6 +268,11 @@ impl Device {
 
 fn count(limit: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=limit)
+}
+
+fn gigabytes(text: &str) -> Result<f64, String> {
+    let memory = text.parse().ok().filter(|memory| GPU_MEMORY_GB.contains(memory));
+    memory.ok_or(format!("give a number within {GPU_MEMORY_GB:?}"))
 }
 
 /// A name of its own, or clap would take a `Vec` for a repeated flag.

@@ -7,30 +7,37 @@ use serde_json::json;
 use willis_dataset::phantom::Phantoms;
 use willis_dataset::slices::Plane;
 use willis_dataset::{Case, CaseSummary, Dataset, Inspection, Problem};
+use willis_imaging::Label;
 use willis_store::Folder;
 
 use crate::arguments::{Inspect, Phantom};
 use crate::output::{Output, sides, table};
 
 pub async fn phantom(arguments: Phantom, output: Output) -> anyhow::Result<()> {
-    let Phantom { folder, cases, layout, seed, shape } = arguments;
+    let Phantom { folder, cases, layout, lesions, seed, shape } = arguments;
     let folder = Folder::open(&folder)?;
     let shape = shape
         .map_or(Ok(Phantoms::DEFAULT_SHAPE), TryInto::try_into)
         .ok()
         .context("--shape needs three sides")?;
-    Phantoms { layout, cases, shape, seed }.write(&folder).await?;
+    Phantoms { layout, cases, shape, lesions, seed }.write(&folder).await?;
     let json = json!({ "data": folder.to_string(), "layout": layout, "cases": cases });
     output.print(&json, || format!("Wrote {cases} cases in the {layout} layout to {folder}"))
 }
 
+/// Those of `--channels`, or else the dataset's default.
+pub fn chosen_channels(dataset: &Dataset, names: &[String]) -> anyhow::Result<Vec<String>> {
+    match names {
+        [] => Ok(dataset.default_channels.clone()),
+        names => dataset.find_channels(names).context("--channels"),
+    }
+}
+
 pub async fn inspect(arguments: Inspect, output: Output) -> anyhow::Result<()> {
     let dataset = Dataset::open(&arguments.data).await?;
-    let channels = match &arguments.channels[..] {
-        [] => dataset.default_channels.clone(),
-        names => dataset.find_channels(names).context("--channels")?,
-    };
+    let channels = chosen_channels(&dataset, &arguments.channels)?;
     let Inspection { cases, problems } = willis_dataset::inspect(&dataset, &channels).await;
+    let cases: Vec<_> = cases.into_iter().map(|(case, survey)| (case, survey.summary)).collect();
     let notes: Vec<_> = cases
         .iter()
         .filter_map(|(case, summary)| summary.note(&dataset.folder.address(&case.mask)))
@@ -51,11 +58,11 @@ pub async fn inspect(arguments: Inspect, output: Output) -> anyhow::Result<()> {
     let json = json!({
         "layout": dataset.layout,
         "channels": channels,
-        "labels": dataset.labels,
+        "labels": dataset.labelling.labels,
         "cases": cases.iter().map(case_json).collect::<Vec<_>>(),
         "empty_masks": empty_masks,
-    "slice_components": histograms,
-    "empty_slice_share": empty_shares,
+        "slice_components": histograms,
+        "empty_slice_share": empty_shares,
         "unlabelled": dataset.unlabelled,
         "hidden_files": dataset.hidden_files,
         "notes": notes,
@@ -86,14 +93,20 @@ pub async fn inspect(arguments: Inspect, output: Output) -> anyhow::Result<()> {
 
 fn case_table(dataset: &Dataset, cases: &[(Case, CaseSummary)]) -> String {
     let labels: Vec<_> =
-        dataset.labels.iter().map(|label| format!("{} voxels", label.name)).collect();
+        dataset.labelling.labels.iter().map(|label| format!("{} voxels", label.name)).collect();
     let header = ["case", "subject", "shape", "spacing (mm)"]
         .into_iter()
         .chain(labels.iter().map(String::as_str));
     let row = |(case, summary): &(Case, CaseSummary)| {
         let spacing = summary.spacing.map(|side| (side * 100.0).round() / 100.0);
         let cells = [case.id.clone(), case.subject.clone(), sides(&summary.shape), sides(&spacing)];
-        cells.into_iter().chain(summary.label_voxels.values().map(u64::to_string)).collect()
+        let voxels = |label: &Label| {
+            label.covers().iter().map(|value| summary.label_voxels[value]).sum::<u64>()
+        };
+        cells
+            .into_iter()
+            .chain(dataset.labelling.labels.iter().map(|label| voxels(label).to_string()))
+            .collect()
     };
     table(&header.collect::<Vec<_>>(), 4, cases.iter().map(row))
 }

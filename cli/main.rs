@@ -4,7 +4,10 @@ mod arguments;
 mod bench;
 mod data;
 mod output;
+mod plan;
+mod predict;
 mod progress;
+mod report;
 mod score;
 mod signals;
 mod train;
@@ -60,6 +63,9 @@ async fn run(arguments: Arguments, display: Display) -> anyhow::Result<()> {
         Command::Train(train) => train::train(train, output, display).await,
         Command::Phantom(phantom) => data::phantom(phantom, output).await,
         Command::Inspect(inspect) => data::inspect(inspect, output).await,
+        Command::Plan(plan) => plan::plan(plan, output).await,
+        Command::Predict(predict) => predict::predict(predict, output, display).await,
+        Command::Export(export) => predict::export(export, output).await,
         Command::Score(score) => score::score(score, output).await,
         Command::Bench(Bench::Step(step)) => bench::step(step, output),
         Command::Worker(worker) => worker::work(worker).await,

@@ -58,6 +58,7 @@ pub fn dice_table<'a>(
             slices.slice_dice_with_null,
             slices.slice_dice_without_null,
             dice.volume_dice,
+            dice.lesion_f1,
         ];
         cells.push(dice.cases.to_string());
         cells.extend(
@@ -71,6 +72,7 @@ pub fn dice_table<'a>(
         "slice Dice\nwith null",
         "slice Dice\nwithout null",
         "volume\nDice",
+        "lesion\nF1",
     ];
     let table = table(&[header, &figures].concat(), header.len(), rows.into_iter().map(row));
     let mut legend =

@@ -39,8 +39,14 @@ impl Display {
     }
 
     pub fn observer(self) -> Observer {
-        let bars = Mutex::new(Bars { all: self.0, preparation: None, runs: HashMap::new() });
+        let bars = Mutex::new(Bars { all: self.0, cases: None, runs: HashMap::new() });
         Arc::new(move |progress| bars.lock().expect("drawing does not panic").show(progress))
+    }
+
+    /// Shows how many cases of a total have been through a stage.
+    pub fn counter(self, stage: &'static str) -> impl Fn(usize, usize) {
+        let observer = self.observer();
+        move |done, total| observer(Progress::Dealt { stage, done, total })
     }
 }
 
@@ -56,7 +62,7 @@ impl Write for Display {
 
 struct Bars {
     all: MultiProgress,
-    preparation: Option<ProgressBar>,
+    cases: Option<ProgressBar>,
     runs: HashMap<RunId, RunBar>,
 }
 
@@ -70,13 +76,14 @@ struct RunBar {
 impl Bars {
     fn show(&mut self, progress: Progress) {
         match progress {
-            Progress::Prepared { done, total } => {
-                let bar = self
-                    .preparation
-                    .get_or_insert_with(|| add_bar(&self.all, "preparing cases", 0, total as u64));
+            Progress::Dealt { stage, done, total } => {
+                let bar = self.cases.take().unwrap_or_else(|| {
+                    add_bar(&self.all, &format!("{stage} cases"), 0, total as u64)
+                });
                 bar.set_position(done as u64);
-                if done == total {
-                    bar.finish_and_clear();
+                match done == total {
+                    true => bar.finish_and_clear(),
+                    false => self.cases = Some(bar),
                 }
             }
             Progress::Started { run, step, steps, batch } => {

@@ -4,20 +4,25 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 use serde_json::json;
-use willis_coordinator::{LocalCluster, Report};
-use willis_dataset::phantom::Phantoms;
+use willis_coordinator::LocalCluster;
+use willis_dataset::phantom::{Lesions, Phantoms};
 use willis_dataset::{Layout, available_threads};
 use willis_engine::{DeviceKind, Hardware, match_pretrained};
 use willis_store::Folder;
 use willis_study::{Budget, Matched, Model, Pretrained, Study, StudyFile};
 
 use crate::arguments::{Demo, Resources, Train};
-use crate::output::{Output, dice_table, table};
+use crate::output::{Output, table};
 use crate::progress::Display;
 
 const DEMO_STUDY: &str = include_str!("demo.toml");
-const DEMO_DATA: Phantoms =
-    Phantoms { layout: Layout::Isles, cases: 24, shape: Phantoms::DEFAULT_SHAPE, seed: 0 };
+const DEMO_DATA: Phantoms = Phantoms {
+    layout: Layout::Isles,
+    cases: 24,
+    shape: Phantoms::DEFAULT_SHAPE,
+    lesions: Lesions::Mixed,
+    seed: 0,
+};
 
 pub async fn train(arguments: Train, output: Output, display: Display) -> anyhow::Result<()> {
     let resolved = async {
@@ -115,35 +120,11 @@ async fn run(
         interrupt: crate::signals::interrupt()?,
     };
     let report = cluster.run(study, store).await?;
-    output.print(&report, || describe_report(&report))
-}
-
-fn describe_report(report: &Report) -> String {
-    let name = |name: &String| match report
-        .models
-        .iter()
-        .any(|model| model.name == *name && model.pretrained.is_some())
-    {
-        true => format!("{name} (pretrained)"),
-        false => name.clone(),
-    };
-    let rows = report.runs.iter().flat_map(|run| {
-        report.labels.iter().map(|label| {
-            let cells = vec![
-                name(&run.id.model),
-                run.id.fold.to_string(),
-                run.id.seed.to_string(),
-                label.name.clone(),
-            ];
-            (cells, &run.scores.dataset[&label.value])
-        })
-    });
-    let table = dice_table(&["model", "fold", "seed", "label"], rows);
-    format!("{table}\nThe report, with each run's weights and masks: {}", report.report)
+    output.print(&report, || crate::report::describe(&report))
 }
 
 async fn dry_run(mut study: Study, output: Output) -> anyhow::Result<()> {
-    let runs = study.preview().await?;
+    let runs = study.preview().await?.runs;
     let json = json!({ "study": study.name, "report": null, "models": study.models, "runs": runs });
     output.print(&json, || {
         let header = [

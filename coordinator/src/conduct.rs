@@ -1,19 +1,21 @@
-//! A study from start to end: prepare, record, train, report.
+//! A study from start to end: prepare, train, combine the folds, report.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use willis_proto::{Welcome, order};
 use willis_store::Folder;
 use willis_study::{Model, PlannedRun, RunSpec, Study};
 
+use crate::deck::Dealer;
+use crate::ensemble::{Combined, Ensemble};
 use crate::gang::Attempt;
 use crate::halt::Halt;
 use crate::preparation::PreparedData;
-use crate::records::{self, RunResult, Term};
+use crate::records::{RunResult, Term};
 use crate::server::Worker;
 use crate::{Interrupted, Observer, Report, schedule};
 
@@ -27,43 +29,63 @@ pub(crate) async fn conduct(
     observer: &Observer,
     halt: &Halt,
 ) -> anyhow::Result<Report> {
-    let welcome = Welcome { data: study.dataset.folder.to_string(), store: store.to_string() };
+    let welcome = Welcome { store: store.to_string() };
     workers.iter().for_each(|worker| worker.send(order::Body::Welcome(welcome.clone())));
+    let mut dealer = Dealer { workers: &mut workers, observer };
     let data = tokio::select! {
         biased;
         () = halt.halted() => return Err(Interrupted.into()),
-        data = PreparedData::gather(&study, &mut workers, observer) => data?,
+        data = PreparedData::gather(&mut study, store, &mut dealer) => data?,
     };
     tracing::info!("prepared {} cases; {} were in the store already", data.fresh, data.reused);
 
-    // A study that is refused must not displace a coordinator that is at work.
-    let planned = study.settle(|settings| data.summaries(settings))?;
-    data.check_for_copies(&study)?;
-    records::check_or_record(store, &study, &data).await?;
+    // Only now, because a study that is refused must not displace a coordinator that is at work.
     let term = Term::claim(store, &study.name).await?;
-
-    let conductor = Conductor { study: &study, planned: &planned, data: &data, observer, halt };
-    let results = tokio::select! {
-        results = conductor.run_all(&term, workers) => results?,
+    let conductor = Conductor { study: &study, data: &data, observer, halt };
+    let work = async {
+        let results = conductor.run_all(&term, &mut workers).await?;
+        tokio::select! {
+            combined = conductor.combine(&term, &mut workers) => anyhow::Ok((results, combined?)),
+            () = halt.halted() => halt.outcome().and(Err(Interrupted.into())),
+        }
+    };
+    let (results, combined) = tokio::select! {
+        outcome = work => outcome?,
         never = conductor.watch(&term) => match never {},
     };
-    let report = Report::new(&study, store, &term.report_name(), &data, results);
+    let report = Report::new(&study, &term, &data, results, combined);
     store.put_object(&term.report_name(), serde_json::to_vec_pretty(&report)?.into()).await?;
     Ok(report)
 }
 
 struct Conductor<'a> {
     study: &'a Study,
-    /// In the order of the study's runs.
-    planned: &'a [PlannedRun],
     data: &'a PreparedData,
     observer: &'a Observer,
     halt: &'a Halt,
 }
 
 impl Conductor<'_> {
+    /// The folds of each model and seed together.
+    async fn combine(&self, term: &Term, workers: &mut [Worker]) -> anyhow::Result<Vec<Combined>> {
+        let Self { study, data, observer, .. } = *self;
+        let (mut dealer, mut combined) = (Dealer { workers, observer }, Vec::new());
+        for (model, &seed) in
+            study.models.iter().flat_map(|model| model.seeds.iter().map(move |seed| (model, seed)))
+        {
+            let ensemble = Ensemble { study, data, model, seed, term };
+            combined.push(
+                ensemble
+                    .combine(&mut dealer)
+                    .await
+                    .with_context(|| format!("{} seed {seed}", model.name))?,
+            );
+        }
+        Ok(combined)
+    }
+
     /// The result of every run, in the study's order.
-    async fn run_all(&self, term: &Term, mut idle: Vec<Worker>) -> anyhow::Result<Vec<RunResult>> {
+    async fn run_all(&self, term: &Term, idle: &mut Vec<Worker>) -> anyhow::Result<Vec<RunResult>> {
         let runs: Vec<_> = self.study.runs().collect();
         let limits: Vec<_> =
             runs.iter().map(|(_, model)| schedule::most_members(&model.settings)).collect();
@@ -88,7 +110,7 @@ impl Conductor<'_> {
                 && let Some(run) = waiting.pop_front_if(|run| gang_sizes[*run] <= idle.len())
             {
                 let mut members = idle.split_off(idle.len() - gang_sizes[run]);
-                let attempt = self.attempt(term, &self.planned[run], runs[run].1);
+                let attempt = self.attempt(term, &self.data.settled.runs[run], runs[run].1);
                 gangs.push(async move { (run, attempt.carry_out(&mut members).await, members) });
             }
             let Some((run, result, members)) = gangs.next().await else { break };
@@ -102,20 +124,20 @@ impl Conductor<'_> {
             .collect())
     }
 
-    fn attempt(
-        &self,
+    fn attempt<'a>(
+        &'a self,
         term: &Term,
         PlannedRun { id, budget, .. }: &PlannedRun,
-        model: &Model,
-    ) -> Attempt<'_> {
+        model: &'a Model,
+    ) -> Attempt<'a> {
         let Self { study, data, observer, halt, .. } = *self;
-        let (cases, fold) = (data.cases(&model.settings), &study.folds[id.fold]);
+        let (cases, fold) = (data.cases(&model.name), &study.folds[id.fold]);
         let select =
             |ids: &[String]| ids.iter().map(|id| (id.clone(), cases[id].clone())).collect();
         let run = RunSpec {
             id: id.clone(),
             settings: model.settings.clone(),
-            network: model.settings.network(study.dataset.labels.len()),
+            pipeline: data.settled.pipelines[&model.name].clone(),
             pretrained: model.pretrained.clone(),
             steps: budget.steps,
             training: select(&fold.train),
@@ -126,14 +148,7 @@ impl Conductor<'_> {
             }),
             scored: select(fold.scored()),
         };
-        Attempt {
-            run,
-            checkpoint_every: model.checkpoint_every,
-            study,
-            records: term.run(id),
-            observer,
-            halt,
-        }
+        Attempt { run, model, study, records: term.run(id), observer, halt }
     }
 
     /// Halts the study if another coordinator takes it, and tells of a failure that takes a while

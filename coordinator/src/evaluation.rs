@@ -4,14 +4,40 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, ensure};
-use willis_dataset::{Mask, PreparedCase, compute};
-use willis_imaging::{Geometry, Orientation};
+use willis_dataset::{Dataset, Mask, compute};
+use willis_imaging::{Geometry, SparseMask};
 use willis_proto::MaskChunk;
-use willis_scoring::{Overlap, Scores};
+use willis_scoring::{Overlap, Pair, Rules, Scores};
 use willis_store::{Digest, Object};
-use willis_study::{RunSpec, Study};
+use willis_study::{PreparedCase, RunSpec, Study};
 
 use crate::records::RunRecords;
+
+/// How a study scores.
+pub(crate) fn rules(study: &Study) -> Rules {
+    let Dataset { labelling, layout, .. } = &study.dataset;
+    Rules {
+        labels: study.scored_labels.clone(),
+        ignore: labelling.ignore,
+        connectivity: layout.connectivity(),
+    }
+}
+
+/// A case's true mask, which must still be the file that was surveyed.
+pub(crate) async fn read_truth(
+    dataset: &Dataset,
+    id: &str,
+    surveyed: &Digest,
+) -> anyhow::Result<SparseMask> {
+    let name = &dataset.case(id).context("it is not in the dataset")?.mask;
+    let (bytes, address) = (dataset.folder.read(name).await?, dataset.folder.address(name));
+    let (surveyed, declared) = (surveyed.clone(), dataset.labelling.declared());
+    compute(move || {
+        ensure!(Digest::of(&bytes) == surveyed, "{address} has changed since the study began");
+        Ok(Mask::decode_declared(&address, &bytes, &declared)?.sparse())
+    })
+    .await
+}
 
 /// The scored cases of one run. Each counts exactly once.
 pub(crate) struct Evaluation<'a> {
@@ -63,27 +89,21 @@ impl<'a> Evaluation<'a> {
             dataset.case(id).context("it is not in the dataset")?,
             &self.run.settings.channels,
         )?;
-        let (bytes, scan) = tokio::try_join!(
-            dataset.folder.read(&files.mask),
-            dataset.folder.read(&files.images[0].file)
-        )?;
-        let (address, labels, digest) =
-            (dataset.folder.address(&files.mask), files.labels, case.mask_digest.clone());
+        let (truth, scan) = (
+            read_truth(dataset, id, &case.mask_digest).await?,
+            dataset.folder.read(&files.images[0].file).await?,
+        );
+        let rules = rules(self.study);
         let (overlap, file) = compute(move || {
-            ensure!(Digest::of(&bytes) == digest, "{address} has changed since the study began");
-            let truth = Mask::decode_declared(&address, &bytes, &labels)?;
-            let (grid, label_of_class) = (truth.geometry.grid(), [&[0], &labels[..]].concat());
-            let classes = Orientation::of(grid).to_file(&classes);
-            let prediction: Vec<u16> =
-                classes.into_iter().map(|class| label_of_class[usize::from(class)]).collect();
-            let overlap = Overlap::count(grid, &truth.labels.voxels, &prediction);
             // A scan's header may state the grid otherwise than its mask's.
-            let geometry = Geometry::decode(&scan)?;
+            let (geometry, voxels) =
+                (Geometry::decode(&scan)?, files.labelling.to_values(&classes));
             geometry
                 .grid()
-                .check_same(grid)
+                .check_same(truth.grid())
                 .context("its scan has changed since the study began")?;
-            Ok((overlap, geometry.encode_labels(&prediction)?))
+            let pair = Pair { prediction: SparseMask::new(truth.grid(), &voxels), truth };
+            anyhow::Ok((Overlap::count(&pair, &rules), geometry.encode_labels(&voxels)?))
         })
         .await?;
         let name = format!("{}/{id}.nii.gz", self.records.predictions_folder());
@@ -97,6 +117,8 @@ impl<'a> Evaluation<'a> {
         ensure!(missing.is_empty(), "no prediction arrived for {missing:?}");
         let (overlaps, masks) =
             self.scored.into_iter().map(|(id, (overlap, mask))| ((id, overlap), mask)).unzip();
-        Ok((Scores::new(&self.study.scored_values(), &overlaps), masks))
+        let labels =
+            if self.run.scored.is_empty() { Vec::new() } else { self.study.scored_values() };
+        Ok((Scores::new(&labels, &overlaps), masks))
     }
 }

@@ -8,8 +8,8 @@ use serde::Serialize;
 use willis_dataset::{
     Dataset, Mask, Problem, Problems, available_threads, cases_at_once, compute, is_hidden,
 };
-use willis_imaging::nifti_stem;
-use willis_scoring::{Overlap, Scores};
+use willis_imaging::{Connectivity, Label, Labelling, nifti_stem};
+use willis_scoring::{Overlap, Pair, Rules, Scores};
 use willis_store::Folder;
 
 /// What to do about a true mask that has no prediction.
@@ -53,13 +53,14 @@ pub async fn score_folders(
         problems.0.extend(missing.iter().map(|name| Problem::new(name, "it has no prediction")));
     }
 
-    let declared = truth.declared.as_deref();
+    let declared = truth.declared.as_ref();
     let compare = async |id: &String| {
         let masks = tokio::join!(truth.read(id, declared), prediction.read(id, declared));
         let mut problems = Problems::default();
         match (problems.check(masks.0), problems.check(masks.1)) {
             (Some(truth), Some(prediction)) => {
-                Ok((id.clone(), compute(move || Pair::compare(truth, prediction)).await?))
+                let declared = declared.cloned();
+                Ok((id.clone(), compute(move || Compared::new(truth, prediction, declared)).await?))
             }
             _ => Err(problems),
         }
@@ -79,8 +80,10 @@ pub async fn score_folders(
     })?;
 
     let notes: Vec<_> = pairs.values().flat_map(|pair| pair.notes.clone()).collect();
-    let labels =
-        declared.map_or_else(|| found_labels(&pairs, &notes), |labels| Ok(labels.into()))?;
+    let labels = declared.map_or_else(
+        || found_labels(&pairs, &notes),
+        |own| Ok(own.labels.iter().map(|label| label.value).collect()),
+    )?;
     let overlaps = pairs.into_iter().map(|(id, pair)| (id, pair.overlap)).collect();
     Ok(FolderScores {
         scores: Scores::new(&labels, &overlaps),
@@ -91,7 +94,7 @@ pub async fn score_folders(
 }
 
 /// The labels of all masks, provided that they mean the same in each.
-fn found_labels(pairs: &BTreeMap<String, Pair>, notes: &[Problem]) -> anyhow::Result<Vec<u16>> {
+fn found_labels(pairs: &BTreeMap<String, Compared>, notes: &[Problem]) -> anyhow::Result<Vec<u16>> {
     let [truth, predicted] = [0, 1].map(|side| -> BTreeSet<u16> {
         pairs.values().flat_map(|pair| &pair.labels[side]).copied().collect()
     });
@@ -116,7 +119,7 @@ struct Masks {
     folder: Folder,
     files: BTreeMap<String, String>,
     /// The labels, if the folder is a dataset.
-    declared: Option<Vec<u16>>,
+    declared: Option<Labelling>,
 }
 
 impl Masks {
@@ -133,7 +136,7 @@ impl Masks {
                 .layout_problems()
                 .into_result()
                 .map_err(|problems| anyhow!("{folder} is incomplete:{problems}"))?;
-            declared = Some(dataset.label_values());
+            declared = Some(dataset.labelling);
             files.extend(dataset.cases.into_iter().map(|case| (case.id, case.mask)));
         } else {
             for name in names.iter().filter(|name| !name.contains('/') && !is_hidden(name)) {
@@ -154,14 +157,18 @@ impl Masks {
         unmatched.map(|(_, name)| self.folder.address(name))
     }
 
-    async fn read(&self, id: &str, declared: Option<&[u16]>) -> Result<(String, Mask), Problem> {
+    async fn read(
+        &self,
+        id: &str,
+        declared: Option<&Labelling>,
+    ) -> Result<(String, Mask), Problem> {
         let address = self.folder.address(&self.files[id]);
         let bytes = self
             .folder
             .read(&self.files[id])
             .await
             .map_err(|error| Problem::new(&address, error))?;
-        let declared = declared.map(<[u16]>::to_vec);
+        let declared = declared.map(Labelling::declared);
         compute(move || {
             if let Some(declared) = declared {
                 return Mask::decode_declared(&address, &bytes, &declared)
@@ -179,15 +186,19 @@ impl Masks {
 }
 
 /// What is kept of a compared case.
-struct Pair {
+struct Compared {
     overlap: Overlap,
     /// Of the truth and of the prediction.
     labels: [Vec<u16>; 2],
     notes: Vec<Problem>,
 }
 
-impl Pair {
-    fn compare(truth: (String, Mask), prediction: (String, Mask)) -> Result<Self, Problem> {
+impl Compared {
+    fn new(
+        truth: (String, Mask),
+        prediction: (String, Mask),
+        declared: Option<Labelling>,
+    ) -> Result<Self, Problem> {
         let grid = truth.1.geometry.grid();
         prediction.1.geometry.grid().check_same(grid).map_err(|error| {
             Problem::new(&prediction.0, format!("it is not on the grid of {}: {error}", truth.0))
@@ -195,8 +206,20 @@ impl Pair {
         let note = |(address, mask): &(String, Mask)| {
             Some(Problem::read_as_one(address, mask.labels.read_as_one?))
         };
+        let Labelling { labels, ignore } = declared.unwrap_or_else(|| {
+            let present: BTreeSet<_> =
+                truth.1.labels.present.iter().chain(&prediction.1.labels.present).collect();
+            Labelling {
+                labels: present.into_iter().map(|&value| Label::new(value, "")).collect(),
+                ignore: None,
+            }
+        });
+        let pair = Pair { truth: truth.1.sparse(), prediction: prediction.1.sparse() };
         Ok(Self {
-            overlap: Overlap::count(grid, &truth.1.labels.voxels, &prediction.1.labels.voxels),
+            overlap: Overlap::count(
+                &pair,
+                &Rules { labels, ignore, connectivity: Connectivity::Corners },
+            ),
             notes: [&truth, &prediction].into_iter().filter_map(note).collect(),
             labels: [truth.1.labels.present, prediction.1.labels.present],
         })

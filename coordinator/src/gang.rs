@@ -7,18 +7,19 @@ use futures::future::select_all;
 use willis_proto::worker_message::Body;
 use willis_proto::{Checkpoint, StartRun, StopRun, order};
 use willis_store::Object;
-use willis_study::{RunSpec, Study};
+use willis_study::{Bundle, Member, Model, RunSpec, Study};
 
+use crate::ensemble::{relative, training};
 use crate::evaluation::Evaluation;
 use crate::halt::Halt;
-use crate::records::{Bundle, RunRecords, RunResult, SavedCheckpoint};
+use crate::records::{RunRecords, RunResult, SavedCheckpoint};
 use crate::server::Worker;
 use crate::{Observer, Progress, schedule};
 
 /// A run that is about to get its gang.
 pub(crate) struct Attempt<'a> {
     pub run: RunSpec,
-    pub checkpoint_every: Option<u64>,
+    pub model: &'a Model,
     pub study: &'a Study,
     pub records: RunRecords,
     pub observer: &'a Observer,
@@ -80,7 +81,7 @@ impl Attempt<'_> {
             ring_secret: crate::secret()?,
             checkpoints: self.records.checkpoints().await?.into_iter().map(on_the_wire).collect(),
             checkpoint_prefix: self.records.checkpoint_prefix(),
-            checkpoint_every: self.checkpoint_every,
+            checkpoint_every: self.model.checkpoint_every,
             weights_name: self.records.weights_name(),
             ..StartRun::default()
         };
@@ -186,14 +187,15 @@ impl Attempt<'_> {
         let (scores, masks) = gathered.evaluation.finish()?;
         let (weights_step, weights) = gathered.weights.context("its leader stored no weights")?;
         let bundle = Bundle {
-            run: &run.id,
-            network: &run.network,
-            settings: &run.settings,
-            labels: &self.study.dataset.labels,
-            pretrained: run.pretrained.as_ref(),
-            weights: weights.clone(),
+            pipeline: run.pipeline.clone(),
+            members: vec![Member {
+                fold: run.id.fold,
+                weights: relative(&weights, &records.bundle_folder()),
+            }],
+            post_processing: Vec::new(),
+            training: Some(training(self.study, self.model, run.id.seed)),
         };
-        records.commit_bundle(bundle).await?;
+        records.commit_bundle(&bundle).await?;
 
         let result = RunResult {
             steps: run.steps,

@@ -2,6 +2,8 @@
 //! predictions. It is never part of a training step, and does not depend on Burn.
 
 mod conduct;
+mod deck;
+mod ensemble;
 mod evaluation;
 mod folders;
 mod gang;
@@ -18,7 +20,7 @@ pub use self::folders::{FolderScores, Unpredicted, score_folders};
 pub use self::halt::Interrupted;
 pub use self::local::{LocalCluster, WorkerLaunch};
 pub use self::progress::{Observer, Progress};
-pub use self::report::{Report, RunReport};
+pub use self::report::{EnsembleReport, MasksReport, Report, RunReport};
 
 /// A value that nobody else can guess.
 fn secret() -> anyhow::Result<String> {

@@ -1,148 +1,111 @@
-//! Dealing cases to workers for preparation.
+//! From scans to prepared cases: survey, plan, record, prepare.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use anyhow::bail;
-use futures::future::try_join_all;
-use willis_dataset::{Preparation, Prepared, PreparedCase, Problems, cases_at_once};
-use willis_proto::worker_message::Body;
-use willis_proto::{PrepareCase, order};
-use willis_study::{Settings, Study, Summaries};
+use willis_dataset::{Dataset, Preparation, Prepared, Problems, Survey};
+use willis_store::{Digest, Folder};
+use willis_study::{Job, Pipeline, PreparedCase, Settled, Study, SurveysByChannels};
 
-use crate::server::Worker;
-use crate::{Observer, Progress};
+use crate::deck::Dealer;
+use crate::records;
 
 /// By case id.
-pub(crate) type Cases = BTreeMap<String, PreparedCase>;
+type Cases = BTreeMap<String, PreparedCase>;
 
-/// The prepared cases of a study's models.
+/// A study's data, ready for its runs.
 pub(crate) struct PreparedData {
-    /// Models that read the same channels in the same way share their cases.
-    inputs: HashMap<Input, Cases>,
-    /// How many had to be prepared.
+    pub surveys: SurveysByChannels,
+    /// Empty without a test set.
+    pub test_surveys: SurveysByChannels,
+    pub settled: Settled,
+    /// By [`input`].
+    inputs: HashMap<Digest, Cases>,
+    /// How many cases had to be prepared.
     pub fresh: usize,
     /// How many the store already held.
     pub reused: usize,
 }
 
-type Input = (Vec<String>, willis_dataset::Normalisation);
-
-fn input(settings: &Settings) -> Input {
-    (settings.channels.clone(), settings.normalisation)
+/// Models that read the same channels in the same way share their cases.
+fn input(pipeline: &Pipeline) -> Digest {
+    Digest::of_value(&(&pipeline.channels, &pipeline.preprocessing))
 }
 
 impl PreparedData {
-    /// Prepares every case for every model, or lists the problems of all that are unusable.
+    /// Settles the study and prepares every case for every model, or lists the problems of all
+    /// that are unusable.
     pub async fn gather(
-        study: &Study,
-        workers: &mut [Worker],
-        observer: &Observer,
+        study: &mut Study,
+        store: &Folder,
+        dealer: &mut Dealer<'_>,
     ) -> anyhow::Result<Self> {
-        let mut inputs: HashMap<_, _> =
-            study.models.iter().map(|model| (input(&model.settings), Cases::new())).collect();
-        let (mut tickets, mut preparations, mut problems) =
-            (Vec::new(), Vec::new(), Problems::default());
-        for input @ (channels, normalisation) in inputs.keys() {
-            for case in &study.dataset.cases {
-                if let Some(files) = problems.check(study.dataset.files(case, channels)) {
-                    tickets.push((input.clone(), case));
-                    preparations.push(Preparation { files, normalisation: *normalisation });
-                }
+        let surveys = survey(&study.dataset, study.channel_lists(), dealer).await?;
+        let test_surveys = match &study.test {
+            Some(test) => survey(test, study.channel_lists(), dealer).await?,
+            None => SurveysByChannels::new(),
+        };
+        let settled = study.settle(&surveys, &test_surveys)?;
+        records::check_or_record(store, study, &surveys).await?;
+
+        let (dataset, mut inputs, mut fresh) = (&study.dataset, HashMap::new(), 0);
+        for pipeline in settled.pipelines.values() {
+            if inputs.contains_key(&input(pipeline)) {
+                continue;
             }
-        }
-
-        let deck = Deck { preparations, dealt: 0.into(), done: 0.into(), observer };
-        let hands = try_join_all(workers.iter_mut().map(|worker| deck.deal_to(worker))).await?;
-        let (mut fresh, mut reused) = (0, 0);
-        for (ticket, outcome) in hands.into_iter().flatten() {
-            let (count, prepared) = match outcome {
-                Prepared::Now(prepared) => (&mut fresh, prepared),
-                Prepared::Earlier(prepared) => (&mut reused, prepared),
-                Prepared::Unusable(own) => {
-                    problems.0.extend(own.0);
-                    continue;
-                }
-            };
-            *count += 1;
-            let (input, case) = &tickets[ticket];
-            if let Some(note) = prepared.summary.note(&study.dataset.folder.address(&case.mask)) {
-                tracing::info!("{note}");
-            }
-            inputs.entry(input.clone()).or_default().insert(case.id.clone(), prepared);
-        }
-        problems.into_result().map_err(Study::unusable)?;
-        Ok(Self { inputs, fresh, reused })
-    }
-
-    /// Refuses a scan that is scored and, under another name, also learnt from.
-    pub fn check_for_copies(&self, study: &Study) -> anyhow::Result<()> {
-        for (cases, &index) in self
-            .inputs
-            .values()
-            .flat_map(|cases| study.folds_to_run.iter().map(move |fold| (cases, fold)))
-        {
-            let fold = &study.folds[index];
-            let seen: HashMap<_, _> = fold
-                .train
-                .iter()
-                .chain(fold.for_selection())
-                .map(|id| (&cases[id].voxels.digest, id))
-                .collect();
-            if let Some((id, copy)) =
-                fold.scored().iter().find_map(|id| Some((id, seen.get(&cases[id].voxels.digest)?)))
-            {
-                bail!(
-                    "{id} and {copy} are the same scan, on both sides of fold {index}; name one in [data] exclude"
-                );
-            }
-        }
-        Ok(())
-    }
-
-    pub fn summaries(&self, settings: &Settings) -> Summaries<'_> {
-        self.cases(settings).iter().map(|(id, case)| (id.as_str(), &case.summary)).collect()
-    }
-
-    /// The cases of a model of the study.
-    pub fn cases(&self, settings: &Settings) -> &Cases {
-        &self.inputs[&input(settings)]
-    }
-}
-
-/// Workers draw as they become free, so a faster one prepares more.
-struct Deck<'a> {
-    preparations: Vec<Preparation>,
-    dealt: AtomicUsize,
-    done: AtomicUsize,
-    observer: &'a Observer,
-}
-
-impl Deck<'_> {
-    async fn deal_to(&self, worker: &mut Worker) -> anyhow::Result<Vec<(usize, Prepared)>> {
-        let (mut outcomes, mut held) = (Vec::new(), 0);
-        loop {
-            while held < cases_at_once(worker.hello.threads as usize)
-                && let ticket = self.dealt.fetch_add(1, Ordering::Relaxed)
-                && let Some(preparation) = self.preparations.get(ticket)
-            {
-                let preparation_json = serde_json::to_vec(preparation)?;
-                worker.send(order::Body::PrepareCase(PrepareCase {
-                    ticket: ticket as u32,
-                    preparation_json,
+            let (surveys, mut jobs) = (&surveys[&pipeline.channels], Vec::new());
+            for (case, survey) in dataset.cases.iter().zip(surveys.values()) {
+                let (files, preprocessing) =
+                    (dataset.files(case, &pipeline.channels)?, pipeline.preprocessing.clone());
+                jobs.push(Job::Prepare(Preparation {
+                    files,
+                    content: survey.content.clone(),
+                    preprocessing,
                 }));
-                held += 1;
             }
-            if held == 0 {
-                return Ok(outcomes);
-            }
-            let Body::CasePrepared(answer) = worker.receive().await? else {
-                bail!("{} answered out of turn", worker.hello.name);
+            let done = dealer.deal(&dataset.folder, &jobs, Problems::default()).await?;
+            let case = |((id, survey), Prepared { voxels, placement }): ((&String, &Survey), _)| {
+                let (summary, mask_digest) = (survey.summary.clone(), survey.mask_digest.clone());
+                (id.clone(), PreparedCase { voxels, placement, summary, mask_digest })
             };
-            held -= 1;
-            outcomes.push((answer.ticket as usize, serde_json::from_slice(&answer.prepared_json)?));
-            let done = self.done.fetch_add(1, Ordering::Relaxed) + 1;
-            (self.observer)(Progress::Prepared { done, total: self.preparations.len() });
+            fresh += done.fresh;
+            inputs.insert(input(pipeline), surveys.iter().zip(done.results).map(case).collect());
+        }
+        let reused = inputs.len() * dataset.cases.len() - fresh;
+        Ok(Self { surveys, test_surveys, settled, inputs, fresh, reused })
+    }
+
+    /// The cases of the model with this name.
+    pub fn cases(&self, model: &str) -> &Cases {
+        &self.inputs[&input(&self.settled.pipelines[model])]
+    }
+}
+
+async fn survey(
+    dataset: &Dataset,
+    channel_lists: BTreeSet<Vec<String>>,
+    dealer: &mut Dealer<'_>,
+) -> anyhow::Result<SurveysByChannels> {
+    let (mut jobs, mut problems) = (Vec::new(), Problems::default());
+    for channels in &channel_lists {
+        let own = dataset.find_channels(channels)?;
+        jobs.extend(
+            dataset
+                .cases
+                .iter()
+                .filter_map(|case| problems.check(dataset.files(case, &own)))
+                .map(Job::Survey),
+        );
+    }
+    let surveys: Vec<Survey> = dealer.deal(&dataset.folder, &jobs, problems).await?.results;
+    for (case, survey) in dataset.cases.iter().zip(&surveys) {
+        if let Some(note) = survey.summary.note(&dataset.folder.address(&case.mask)) {
+            tracing::info!("{note}");
         }
     }
+    let (ids, mut surveys) =
+        (dataset.cases.iter().map(|case| case.id.clone()), surveys.into_iter());
+    Ok(channel_lists
+        .into_iter()
+        .map(|channels| (channels, ids.clone().zip(&mut surveys).collect()))
+        .collect())
 }

@@ -11,8 +11,8 @@ pub type Observer = Arc<dyn Fn(Progress<'_>) + Send + Sync>;
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub enum Progress<'a> {
-    /// Another case is in the store.
-    Prepared { done: usize, total: usize },
+    /// Another case has been through a stage, such as "preparing".
+    Dealt { stage: &'static str, done: usize, total: usize },
     /// A gang has restored a run at `step` of `steps`, with `batch` samples in each.
     Started { run: &'a RunId, step: u64, steps: u64, batch: usize },
     /// It has now taken `step` steps.

@@ -3,6 +3,9 @@
 mod data;
 mod examples;
 mod networks;
+mod nnunet;
+mod plan;
+mod predict;
 mod pretrained;
 mod real;
 mod recovery;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 use willis_store::Folder;
 
-use crate::support::{Lab, path_in, volume_dice, weights_file};
+use crate::support::{Lab, path_in, volume_dice, voxels, weights_file};
 
 const ISLES: &str = "shared/data/isles22/ISLES-2022";
 const HIPPOCAMPUS: &str = "shared/data/msd/Task04_Hippocampus";
@@ -88,13 +88,74 @@ async fn isles_trains_in_three_planes_the_same_from_a_folder_and_a_bucket() {
         ));
         assert_eq!(scored["dataset"], local["dataset"]);
 
+        let bundle = remote["bundle"].as_str().unwrap();
+        let summary =
+            lab.json(&format!("predict --model {bundle} --out {bucket}/out{fold} {bucket}/data"));
+        assert_eq!(summary["cases"].as_array().unwrap().len(), 2);
+
         // Masks carry their scan's own transform.
         let case = local["cases"].as_object().unwrap().keys().next().unwrap();
         let scan = lab.scan(format!("{ISLES}/{}/dwi/{case}_dwi.nii.gz", case.replace('_', "/")));
         let mask = lab.scan(path_in(&local["predictions"]).join(format!("{case}.nii.gz")));
         mask.grid().check_same(scan.grid()).unwrap();
+        let predicted = to.read(&format!("out{fold}/{case}.nii.gz")).await.unwrap();
+        assert!(voxels(&willis_imaging::Scan::decode(&predicted).unwrap()) == voxels(&mask));
     }
     let found: Vec<_> =
         (0..2).map(|fold| local["runs"][fold]["dataset"]["1"]["tp"].as_u64().unwrap()).collect();
     assert!(found.iter().all(|&voxels| voxels > 0), "a lesion was missed altogether: {found:?}");
+}
+
+#[test]
+#[ignore = "needs WILLIS_SHARED"]
+fn hippocampus_gets_nnunets_plan() {
+    let lab = lab();
+    let expected: Value = serde_json::from_slice(
+        &std::fs::read(lab.path("shared/nnunet-run/model/plans.json")).unwrap(),
+    )
+    .unwrap();
+    let found = lab.json(&format!("plan {HIPPOCAMPUS}"));
+    for name in ["2d", "3d_fullres"] {
+        let [found, expected] = [&found, &expected].map(|plans| &plans["configurations"][name]);
+        for key in [
+            "patch_size",
+            "spacing",
+            "median_image_size_in_voxels",
+            "architecture",
+            "use_mask_for_norm",
+            "batch_dice",
+        ] {
+            assert_eq!(found[key], expected[key], "{name} {key}");
+        }
+    }
+    for key in ["mean", "std", "median", "percentile_00_5", "percentile_99_5"] {
+        let [found, expected] = [&found, &expected].map(|plans| {
+            plans["foreground_intensity_properties_per_channel"]["0"][key].as_f64().unwrap()
+        });
+        assert!((found / expected - 1.0).abs() < 0.01, "{key}: {found} is not {expected}");
+    }
+}
+
+#[test]
+#[ignore = "needs WILLIS_SHARED"]
+fn nnunets_model_gives_nnunets_masks() {
+    let (lab, masks) = (lab(), "shared/nnunet-run/predictions");
+    let names: Vec<_> = std::fs::read_dir(lab.path(masks))
+        .unwrap()
+        .map(|file| file.unwrap().file_name().into_string().unwrap())
+        .collect();
+    let inputs: Vec<_> =
+        names.iter().map(|name| format!("{HIPPOCAMPUS}/imagesTr/{name}")).collect();
+    lab.json(&format!("predict --model shared/nnunet-run/model --out out {}", inputs.join(" ")));
+    let (mut foreground, mut different) = (0, 0);
+    for name in &names {
+        let [found, expected] = ["out", masks].map(|folder| lab.scan(format!("{folder}/{name}")));
+        found.grid().check_same(expected.grid()).unwrap();
+        for (a, b) in voxels(&found).iter().zip(voxels(&expected)) {
+            (foreground, different) =
+                (foreground + usize::from(a + b > 0.0), different + usize::from(a != b));
+        }
+    }
+    println!("{different} of {foreground} foreground voxels differ in {} cases", names.len());
+    assert!(names.len() == 52 && 1000 * different <= foreground);
 }

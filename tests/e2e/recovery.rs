@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::support::{Lab, TINY, weights_file};
 
 const STEPS: u64 = 600;
-const CHECKPOINTS: &str = "store/studies/test/runs/model/fold-0/seed-1/checkpoints";
+const CHECKPOINTS: &str = "store/studies/test/runs/model/seed-1/fold-0/checkpoints";
 
 /// The weights and scores of the run that nothing disturbs.
 static UNBROKEN: LazyLock<(Vec<u8>, Value)> = LazyLock::new(|| {

@@ -1,6 +1,6 @@
 //! `score`.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::{Lab, isles_file};
 
@@ -18,7 +18,7 @@ fn compare(found: &Value, expected: &Value, context: &str) -> usize {
 }
 
 #[test]
-fn dice_matches_the_reference_packages() {
+fn scores_match_the_reference_packages() {
     let lab = Lab::new();
     lab.link("metrics", METRICS);
     let found = lab.json("score --truth metrics/truth --prediction metrics/prediction");
@@ -26,10 +26,12 @@ fn dice_matches_the_reference_packages() {
     assert_eq!(found["labels"], expected["labels"]);
     for label in ["1", "2", "3"] {
         assert_eq!(compare(&found["dataset"][label], &expected["dataset"][label], label), 15);
+        let lesion_f1 = &expected["dataset"][label]["over_cases"]["lesion_f1"]["mean"];
+        assert_eq!(compare(&found["dataset"][label], &json!({ "lesion_f1": lesion_f1 }), label), 1);
         for (name, case) in expected["cases"].as_object().unwrap() {
             assert_eq!(
                 compare(&found["cases"][name]["labels"][label], &case["labels"][label], name),
-                12
+                16
             );
         }
     }

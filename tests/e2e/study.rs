@@ -44,6 +44,16 @@ fn a_dry_run_resolves_every_layer_and_writes_nothing() {
 fn the_printed_settings_are_study_keys() {
     let lab = Lab::with_data("atlas");
     lab.study("steps = 3\noptimizer = 'adamw'\ncheckpoint_every = 2");
+    check_printed_settings(&lab);
+    lab.study_with(
+        "data",
+        "",
+        "architecture = 'unet-3d'\nencoder = 'residual'\nspacing = [9, 6, 7]",
+    );
+    check_printed_settings(&lab);
+}
+
+fn check_printed_settings(lab: &Lab) {
     let (text, plan) =
         (lab.text("train study.toml --dry-run"), lab.json("train study.toml --dry-run"));
     let model = text.split("\n\n").next().unwrap();
@@ -66,7 +76,7 @@ fn bad_keys_and_values_are_named_before_anything_is_stored() {
         ("init = 'absent.pth'", &["absent.pth"]),
         ("init = 'study.toml'", &["neither safetensors"]),
         ("[score]\nlabels = [2]", &["labels = [2]"]),
-        ("[[model]]\narchitecture = 'unet-3d'", &["recipe = \"cats\""]),
+        ("[[model]]\narchitecture = 'unet-3d'\nplanes = ['axial']", &["nnunet", "planes"]),
         ("[[model]]\narchitecture = 'cats-v2'\nrecipe = 'slices'", &["3D", "recipe = \"cats\""]),
         ("[[model]]\narchitecture = 'cats-v2'\nsize = [32, 32, 32]", &["[32, 32, 64]"]),
         ("[[model]]\narchitecture = 'cats-v2'\nsize = [64, 64]", &["3 sides"]),

@@ -1,9 +1,11 @@
 //! A worker: it joins a coordinator and does as it is told, until the coordinator closes the call
-//! or disappears.
+//! or disappears. [`predict`] applies a model without any coordinator.
 
 mod checkpoint;
+mod jobs;
 mod loader;
 mod outbox;
+pub mod predict;
 mod run;
 
 use std::net::{Ipv4Addr, TcpListener};
@@ -16,13 +18,14 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 use tonic::transport::Endpoint;
-use willis_dataset::{CaseCache, Preparation};
+use willis_dataset::CaseCache;
 use willis_engine::Compute;
 use willis_proto::worker_message::Body;
 use willis_proto::workers_client::WorkersClient;
 use willis_proto::{self as proto, Order, order};
 use willis_store::Folder;
 
+use self::jobs::Desk;
 use self::outbox::Outbox;
 
 /// Messages that may wait for the coordinator. Masks are sent in chunks, so this bounds memory.
@@ -45,7 +48,7 @@ pub struct Options {
 /// What all of a worker's tasks share.
 struct Workplace {
     compute: Compute,
-    data: Folder,
+    desk: Desk,
     store: Folder,
     cache: CaseCache,
     ring_listener: TcpListener,
@@ -69,10 +72,16 @@ pub async fn work(options: Options, leave: CancellationToken) -> anyhow::Result<
         .with_context(|| format!("cannot join the coordinator at {}", options.coordinator))?;
 
     let Some(order::Body::Welcome(welcome)) = next(&mut orders).await? else { return Ok(()) };
-    let (data, store) = (Folder::open(&welcome.data)?, Folder::open(&welcome.store)?);
+    let store = Folder::open(&welcome.store)?;
     let cache = CaseCache::new(store.clone());
-    let workplace =
-        Workplace { compute: options.compute, data, store, cache, ring_listener, outbox };
+    let workplace = Workplace {
+        compute: options.compute,
+        desk: Desk::default(),
+        store,
+        cache,
+        ring_listener,
+        outbox,
+    };
     obey(Arc::new(workplace), orders, leave).await
 }
 
@@ -112,8 +121,8 @@ async fn obey(
         };
         let (own, outbox) = (workplace.clone(), &workplace.outbox);
         match order {
-            Some(order::Body::PrepareCase(order)) => {
-                outbox.report(tokio::spawn(prepare(own, order)))
+            Some(order::Body::DoJob(order)) => {
+                outbox.report(tokio::spawn(jobs::carry_out(own, order)))
             }
             Some(order::Body::StartRun(order)) => {
                 stop = Arc::default();
@@ -127,11 +136,4 @@ async fn obey(
             None => return Ok(()),
         }
     }
-}
-
-async fn prepare(workplace: Arc<Workplace>, order: proto::PrepareCase) -> anyhow::Result<Body> {
-    let preparation: Preparation = serde_json::from_slice(&order.preparation_json)?;
-    let prepared = preparation.run(&workplace.data, &workplace.store).await?;
-    let prepared_json = serde_json::to_vec(&prepared)?;
-    Ok(Body::CasePrepared(proto::CasePrepared { ticket: order.ticket, prepared_json }))
 }

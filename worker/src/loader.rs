@@ -46,40 +46,51 @@ impl<'a> Loader<'a> {
 #[cfg(test)]
 mod tests {
     use willis_collective::share;
-    use willis_dataset::phantom::Phantoms;
-    use willis_dataset::{Dataset, Layout, Preparation, Prepared};
+    use willis_dataset::phantom::{Lesions, Phantoms};
+    use willis_dataset::{Layout, Outcome, Preparation, Prepared, Survey};
     use willis_store::Folder;
-    use willis_study::{Architecture, Recipe, RunId, Settings};
+    use willis_study::{PreparedCase, Study, StudyFile};
 
     use super::*;
 
-    /// A run on ten phantoms, all of which are prepared into `store`.
-    async fn run(root: &std::path::Path, store: &Folder) -> RunSpec {
+    /// A run of a U-Net with these keys on ten phantoms, all of which are prepared into `store`.
+    async fn run(root: &std::path::Path, store: &Folder, keys: &str) -> RunSpec {
         let data = Folder::open(root.join("data").to_str().unwrap()).unwrap();
-        Phantoms { layout: Layout::Isles, cases: 10, shape: [16, 18, 20], seed: 0 }
-            .write(&data)
-            .await
-            .unwrap();
-        let dataset = Dataset::open(&data.to_string()).await.unwrap();
-        let defaults = Recipe::Slices.defaults(
-            Architecture::Unet2d,
-            vec!["dwi".into()],
-            dataset.layout.default_planes(),
+        let phantoms = Phantoms {
+            layout: Layout::Isles,
+            cases: 10,
+            shape: [16, 18, 20],
+            lesions: Lesions::Mixed,
+            seed: 0,
+        };
+        phantoms.write(&data).await.unwrap();
+        let text = format!(
+            "name = 'a'\ndata.path = 'data'\nsplit.folds = 'all'\n[[model]]\narchitecture = 'unet-2d'\n{keys}"
         );
-        let settings = Settings { size: vec![8, 8], batch: 5, ..defaults };
-        let mut training = Vec::new();
-        for case in &dataset.cases {
-            let files = dataset.files(case, &settings.channels).unwrap();
-            let outcome = Preparation { files, normalisation: settings.normalisation }
-                .run(&data, store)
-                .await;
-            let Ok(Prepared::Now(prepared)) = outcome else { panic!("{outcome:?}") };
-            training.push((case.id.clone(), prepared));
+        let mut study = Study::resolve(&StudyFile::parse(&text, root).unwrap()).await.unwrap();
+        let mut settled = study.preview().await.unwrap();
+        let (pipeline, mut training) = (settled.pipelines.pop_first().unwrap().1, Vec::new());
+        for case in &study.dataset.cases {
+            let files = study.dataset.files(case, &pipeline.channels).unwrap();
+            let Ok(Outcome::Now(survey)) = Survey::through(store, &data, files.clone()).await
+            else {
+                panic!()
+            };
+            let Survey { content, summary, mask_digest, .. } = survey;
+            let preparation =
+                Preparation { files, content, preprocessing: pipeline.preprocessing.clone() };
+            let Ok(Outcome::Now(Prepared { voxels, placement })) =
+                preparation.run(&data, store).await
+            else {
+                panic!()
+            };
+            training
+                .push((case.id.clone(), PreparedCase { voxels, placement, summary, mask_digest }));
         }
-        let id = RunId { model: "model".into(), fold: 0, seed: 1 };
+        let (id, settings) = (settled.runs.remove(0).id, study.models.remove(0).settings);
         RunSpec {
             id,
-            network: settings.network(1),
+            pipeline,
             settings,
             steps: 250,
             training,
@@ -90,10 +101,37 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn every_case_is_drawn_and_forced_to_foreground_equally_often() {
+        for batch in [2, 3, 12, 25] {
+            let root = tempfile::tempdir().unwrap();
+            let store = Folder::open(root.path().join("store").to_str().unwrap()).unwrap();
+            let run = run(root.path(), &store, &format!("batch = {batch}")).await;
+            let (samples, mut counts) = (Samples::new(&run).unwrap(), [[0.0; 2]; 10]);
+            for (step, slot) in (0..300_000 / batch as u64)
+                .flat_map(|step| (0..batch).map(move |slot| (step, slot)))
+            {
+                let [drawn, forced] = &mut counts[samples.case(step, slot)];
+                (*drawn, *forced) =
+                    (*drawn + 1.0, *forced + f64::from(samples.is_forced(step, slot)));
+            }
+            let share = (0.33 * batch as f64).round() / batch as f64;
+            for [drawn, forced] in counts {
+                assert!((drawn / 30_000.0 - 1.0f64).abs() < 0.01, "batch {batch}: {counts:?}");
+                assert!((forced / drawn - share).abs() < 0.01, "batch {batch}: {counts:?}");
+            }
+        }
+    }
+
+    #[tokio::test]
     async fn any_division_of_the_batch_gives_the_same_samples_from_its_own_shards() {
+        check_divisions("recipe = 'slices'\nsize = [8, 8]\nbatch = 5").await;
+        check_divisions("batch = 5").await;
+    }
+
+    async fn check_divisions(keys: &str) {
         let root = tempfile::tempdir().unwrap();
         let store = Folder::open(root.path().join("store").to_str().unwrap()).unwrap();
-        let run = run(root.path(), &store).await;
+        let run = run(root.path(), &store, keys).await;
         let samples = Samples::new(&run).unwrap();
         let load_all = async |slots: Range<usize>| {
             let loader = Loader {

@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, anyhow};
 use tokio::runtime::Handle;
 use willis_collective::{Alone, Broken, Collective, Membership, Ring};
-use willis_dataset::{CaseVoxels, PreparedCase};
+use willis_dataset::{CaseVoxels, Placement};
 use willis_engine::{DeviceError, Network, Predictor, Role, StepError, Trainer};
 use willis_proto::worker_message::Body;
 use willis_proto::{
     Checkpoint, MASK_CHUNK_VOXELS, MaskChunk, RunEnded, RunStarted, StartRun, StepTaken,
 };
 use willis_scoring::mean_class_dice;
-use willis_study::{RunSpec, Samples};
+use willis_study::{PreparedCase, RunSpec, Samples};
 
 use crate::Workplace;
 use crate::checkpoint::{Saver, restore};
@@ -54,7 +54,7 @@ pub fn take_part(
     workplace
         .cache
         .keep_only(run.training.iter().chain(&run.selection).map(|(_, case)| &case.voxels));
-    let network = Arc::new(Network::new(run.network.clone()));
+    let network = Arc::new(Network::new(run.pipeline.network.clone()));
     let member =
         Member { workplace, order, samples: Samples::new(&run)?, run: &run, network, stop };
     match member.train_and_predict() {
@@ -84,6 +84,7 @@ impl Member<'_> {
             (order.rank == 0).then(|| Saver::new(workplace, order, network.clone(), state.step));
         let role = Role {
             settings: run.settings.clone(),
+            labelling: run.pipeline.labelling.clone(),
             steps: run.steps,
             key: run.id.key(),
             first_slot: order.first_slot as usize,
@@ -147,7 +148,7 @@ impl Member<'_> {
             (self.predictor(trainer.values()?), vec![0.0; run.selection.len()]);
         let cases = run.selection.iter().zip(&mut scores);
         for (case, score) in cases.skip(order.rank as usize).step_by(order.ring_addresses.len()) {
-            let (voxels, classes) = self.predict_case(&predictor, case)?;
+            let (voxels, classes) = self.predict_case(&predictor, case, None)?;
             *score = mean_class_dice(voxels.classes(), &classes) as f32;
         }
         gang.all_reduce(&mut scores)?;
@@ -162,19 +163,25 @@ impl Member<'_> {
         Ok(trainer.keep_if_best(mean)?)
     }
 
-    fn predictor(&self, values: Vec<f32>) -> Predictor<'_> {
-        Predictor::new(&self.workplace.compute, &self.network, &self.run.settings, values)
+    fn predictor(&self, values: Vec<f32>) -> Predictor {
+        Predictor::new(
+            &self.workplace.compute,
+            self.network.clone(),
+            self.run.pipeline.clone(),
+            vec![values],
+        )
     }
 
     fn predict_case(
         &self,
         predictor: &Predictor,
         (id, case): &(String, PreparedCase),
+        placement: Option<&Placement>,
     ) -> Result<(CaseVoxels, Vec<u8>), Exit> {
         self.check_stop()?;
         let voxels = Handle::current().block_on(self.workplace.cache.get(&case.voxels))?;
         let classes = predictor
-            .predict(&voxels, &case.summary)
+            .classes(&voxels, placement)
             .with_context(|| format!("cannot predict {id}"))?;
         Ok((voxels, classes))
     }
@@ -218,7 +225,8 @@ impl Member<'_> {
 
         let predictor = self.predictor(values);
         for &index in &order.predict {
-            let (_, classes) = self.predict_case(&predictor, &run.scored[index as usize])?;
+            let case = &run.scored[index as usize];
+            let (_, classes) = self.predict_case(&predictor, case, Some(&case.1.placement))?;
             for chunk in classes.chunks(MASK_CHUNK_VOXELS) {
                 workplace.outbox.send_blocking(Body::MaskChunk(MaskChunk {
                     case: index,

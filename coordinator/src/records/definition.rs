@@ -4,20 +4,21 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, bail, ensure};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use willis_dataset::Survey;
 use willis_dataset::split::Fold;
+use willis_imaging::Labelling;
 use willis_store::{Digest, Folder};
-use willis_study::{Part, Settings, Study};
+use willis_study::{Part, Settings, Study, SurveysByChannels};
 
-use crate::preparation::{Cases, PreparedData};
+use super::{SPLIT, first_recorded};
 
 /// By case id.
 type Digests = BTreeMap<String, Digest>;
 
 #[derive(Serialize, Deserialize)]
 struct Data {
-    labels: Vec<u16>,
+    labelling: Labelling,
     scored_labels: Vec<u16>,
     masks: Digests,
     folds: Vec<Fold>,
@@ -26,7 +27,7 @@ struct Data {
 #[derive(Serialize, Deserialize)]
 struct Model {
     settings: Settings,
-    prepared: Digests,
+    scans: Digests,
     pretrained: Option<(Option<Digest>, Part)>,
 }
 
@@ -34,32 +35,42 @@ struct Model {
 pub async fn check_or_record(
     store: &Folder,
     study: &Study,
-    data: &PreparedData,
+    surveys: &SurveysByChannels,
 ) -> anyhow::Result<()> {
     let folder = super::study_folder(&study.name);
-    let digests = |cases: &Cases, of: fn(&willis_dataset::PreparedCase) -> &Digest| -> Digests {
-        cases.iter().map(|(id, case)| (id.clone(), of(case).clone())).collect()
+    let digests = |settings: &Settings, of: fn(&Survey) -> &Digest| -> Digests {
+        surveys[&settings.channels]
+            .iter()
+            .map(|(id, case)| (id.clone(), of(case).clone()))
+            .collect()
     };
     let ours = Data {
-        labels: study.dataset.label_values(),
+        labelling: study.dataset.labelling.clone(),
         scored_labels: study.scored_values(),
-        masks: digests(data.cases(&study.models[0].settings), |case| &case.mask_digest),
+        masks: digests(&study.models[0].settings, |case| &case.mask_digest),
         folds: study.folds.clone(),
     };
-    let recorded = first_recorded(store, &format!("{folder}/data.json"), &ours).await?;
+    let recorded =
+        first_recorded(store, &format!("{folder}/data.json"), async { Ok(&ours) }).await?;
     ours.check_same(&recorded).with_context(|| {
         format!("{store} holds a study {:?} with other data; give this one a new name", study.name)
     })?;
+    store
+        .put_object(&format!("{folder}/{SPLIT}"), serde_json::to_vec_pretty(&study.folds)?.into())
+        .await?;
 
     for model in &study.models {
-        let prepared = digests(data.cases(&model.settings), |case| &case.voxels.digest);
+        let scans = digests(&model.settings, |case| &case.scan_digest);
         let pretrained = model
             .pretrained
             .as_ref()
             .map(|pretrained| (pretrained.digest.clone(), pretrained.part));
-        let ours = Model { settings: model.settings.clone(), prepared, pretrained };
+        let ours = Model { settings: model.settings.clone(), scans, pretrained };
         let recorded =
-            first_recorded(store, &format!("{folder}/models/{}.json", model.name), &ours).await?;
+            first_recorded(store, &format!("{folder}/models/{}.json", model.name), async {
+                Ok(&ours)
+            })
+            .await?;
         ours.check_same(&recorded).with_context(|| {
             format!(
                 "{store} holds a different model {:?} of study {:?}; give the model or the study a new name",
@@ -70,22 +81,14 @@ pub async fn check_or_record(
     Ok(())
 }
 
-async fn first_recorded<T: Serialize + DeserializeOwned>(
-    store: &Folder,
-    name: &str,
-    ours: &T,
-) -> anyhow::Result<T> {
-    if let Some(recorded) = store.manifest(name).await? {
-        return Ok(recorded);
-    }
-    // Another coordinator may get there first.
-    let _ = store.commit(name, ours).await?;
-    store.manifest(name).await?.with_context(|| format!("{} has vanished", store.address(name)))
-}
-
 impl Data {
     fn check_same(&self, recorded: &Self) -> anyhow::Result<()> {
-        ensure!(self.labels == recorded.labels, "its labels were {:?}", recorded.labels);
+        let classes = |own: &Labelling| (own.declared(), own.outputs());
+        ensure!(
+            classes(&self.labelling) == classes(&recorded.labelling),
+            "its labels were {:?}",
+            recorded.labelling.labels
+        );
         ensure!(
             self.scored_labels == recorded.scored_labels,
             "it scored the labels {:?}",
@@ -109,9 +112,13 @@ impl Model {
                 false => format!("{} was {}, not {}", change.key, change.reference, change.value),
             })
             .collect();
+        // Changed scans come first, because they can change the plan.
+        if self.settings.channels == recorded.settings.channels {
+            check_same_cases(&self.scans, &recorded.scans, "image")?;
+        }
         ensure!(changes.is_empty(), "{}", changes.join("; "));
         ensure!(self.pretrained == recorded.pretrained, "it started from other weights");
-        check_same_cases(&self.prepared, &recorded.prepared, "image")
+        Ok(())
     }
 }
 

@@ -5,14 +5,33 @@ mod run;
 
 use std::time::Duration;
 
+use anyhow::Context;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use willis_store::{Created, Folder};
 use willis_study::RunId;
 
 pub(crate) use self::definition::check_or_record;
-pub(crate) use self::run::{Bundle, RunRecords, RunResult, SavedCheckpoint};
+pub(crate) use self::run::{RunRecords, RunResult, SavedCheckpoint};
 
 /// How often a coordinator looks for a successor.
 const SUCCESSION_POLL: Duration = Duration::from_secs(2);
+
+const SPLIT: &str = "splits_final.json";
+
+/// The manifest of this name. If there is none yet, `work` makes it.
+pub(crate) async fn first_recorded<T: DeserializeOwned>(
+    store: &Folder,
+    name: &str,
+    work: impl Future<Output = anyhow::Result<impl Serialize>>,
+) -> anyhow::Result<T> {
+    if let Some(recorded) = store.manifest(name).await? {
+        return Ok(recorded);
+    }
+    // Another coordinator may get there first.
+    let _ = store.commit(name, &work.await?).await?;
+    store.manifest(name).await?.with_context(|| format!("{} has vanished", store.address(name)))
+}
 
 fn study_folder(name: &str) -> String {
     format!("studies/{name}")
@@ -21,7 +40,7 @@ fn study_folder(name: &str) -> String {
 /// One coordinator's turn at a study. Whatever it stores carries the term's number, so that no
 /// two coordinators ever write one name.
 pub(crate) struct Term {
-    store: Folder,
+    pub store: Folder,
     folder: String,
     number: u64,
 }
@@ -52,8 +71,21 @@ impl Term {
     }
 
     pub fn run(&self, RunId { model, fold, seed }: &RunId) -> RunRecords {
-        let folder = format!("{}/runs/{model}/fold-{fold}/seed-{seed}", self.folder);
+        let folder = format!("{}/fold-{fold}", self.seed_folder(model, *seed));
         RunRecords::new(self.store.clone(), folder, self.number)
+    }
+
+    pub fn seed_folder(&self, model: &str, seed: u64) -> String {
+        format!("{}/runs/{model}/seed-{seed}", self.folder)
+    }
+
+    /// A folder below `parent` that no other term writes to.
+    pub fn own_folder(&self, parent: &str, name: &str) -> String {
+        format!("{parent}/term-{}/{name}", self.number)
+    }
+
+    pub fn split_name(&self) -> String {
+        format!("{}/{SPLIT}", self.folder)
     }
 
     pub fn report_name(&self) -> String {

@@ -3,10 +3,9 @@
 use std::cmp::Reverse;
 
 use serde::{Deserialize, Serialize};
-use willis_dataset::Label;
 use willis_scoring::Scores;
 use willis_store::{Created, Error, Folder, Object};
-use willis_study::{NetworkSpec, Pretrained, RunId, Settings};
+use willis_study::Bundle;
 
 const WEIGHTS_FILE: &str = "weights.safetensors";
 
@@ -15,18 +14,6 @@ const WEIGHTS_FILE: &str = "weights.safetensors";
 pub struct SavedCheckpoint {
     pub step: u64,
     pub object: Object,
-}
-
-/// The manifest of a trained model: all that is needed to apply its weights.
-#[derive(Debug, Serialize)]
-pub struct Bundle<'a> {
-    pub run: &'a RunId,
-    pub network: &'a NetworkSpec,
-    pub settings: &'a Settings,
-    pub labels: &'a [Label],
-    pub pretrained: Option<&'a Pretrained>,
-    /// Named relative to the bundle, which can therefore be copied anywhere.
-    pub weights: Object,
 }
 
 /// The manifest that makes a run finished. Names are relative to the store.
@@ -39,6 +26,7 @@ pub struct RunResult {
     pub bundle: String,
     pub weights: Object,
     pub predictions: String,
+    /// In the order of the scores' cases.
     pub masks: Vec<Object>,
     pub scores: Scores,
 }
@@ -108,10 +96,11 @@ impl RunRecords {
         self.delete_checkpoints_before(previous).await
     }
 
-    pub async fn commit_bundle(&self, mut bundle: Bundle<'_>) -> willis_store::Result<()> {
-        bundle.weights.name = WEIGHTS_FILE.into();
-        let _ =
-            self.store.commit(&format!("{}/bundle.json", self.bundle_folder()), &bundle).await?;
+    pub async fn commit_bundle(&self, bundle: &Bundle) -> willis_store::Result<()> {
+        let _ = self
+            .store
+            .commit(&format!("{}/{}", self.bundle_folder(), Bundle::MANIFEST), bundle)
+            .await?;
         Ok(())
     }
 

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use willis_imaging::{Geometry, Labels, Orientation, Scan};
+use willis_imaging::{Geometry, Labelling, Labels, SparseMask};
 use willis_store::{Digest, Folder};
 
-use crate::slices::{Plane, components_per_slice};
-use crate::{Problem, Problems};
+use crate::images::decode_scan;
+use crate::{Frames, ImageFile, Images, Problem, Problems};
 
 /// Where one channel of a case is stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,33 +28,15 @@ pub struct CaseFiles {
     pub images: Vec<Source>,
     /// The mask's file.
     pub mask: String,
-    /// The labels that the mask may hold, ascending.
-    pub labels: Vec<u16>,
+    /// What the mask may hold.
+    pub labelling: Labelling,
 }
 
-/// What is known of a case without its voxels.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CaseSummary {
-    /// In the file's axis order.
-    pub shape: [usize; 3],
-    /// Millimetres, in the file's axis order.
-    pub spacing: [f32; 3],
-    /// For every label of the dataset.
-    pub label_voxels: BTreeMap<u16, u64>,
-    /// See [`Labels::read_as_one`].
-    pub read_as_one: Option<f32>,
-    /// Right, anterior, superior.
-    pub canonical_shape: [usize; 3],
-    /// Millimetres, likewise.
-    pub canonical_spacing: [f32; 3],
-    /// For each plane and slice, the number of separate labelled pieces, 8-connected.
-    pub components: BTreeMap<Plane, Vec<usize>>,
-}
-
-impl CaseSummary {
-    /// What a user should know of how the mask at this address was read.
-    pub fn note(&self, mask_address: &str) -> Option<Problem> {
-        self.read_as_one.map(|value| Problem::read_as_one(mask_address, value))
+impl CaseFiles {
+    /// The channels, without looking at the mask.
+    pub async fn images(self, folder: &Folder) -> Result<Images, Problems> {
+        let fetched = FetchedCase::fetch(folder, self).await?;
+        crate::compute(move || Images::decode(&fetched.image_files(), None)).await
     }
 }
 
@@ -70,7 +52,7 @@ pub struct Mask {
 impl Mask {
     /// Decodes the bytes of the file at `address`.
     pub fn decode(address: &str, bytes: &[u8]) -> Result<Self, Problem> {
-        let scan = decode_scan(address, bytes, 1)?;
+        let (scan, _) = decode_scan(address, bytes, &[Frames { count: 1, used: vec![0] }])?;
         let voxels = scan.frames().next().expect("there is one frame");
         let labels = Labels::from_voxels(voxels).map_err(|error| Problem::new(address, error))?;
         Ok(Self { geometry: scan.geometry().clone(), labels })
@@ -95,22 +77,27 @@ impl Mask {
         }
         Ok(mask)
     }
+
+    /// In the form that is scored.
+    pub fn sparse(&self) -> SparseMask {
+        SparseMask::new(self.geometry.grid(), &self.labels.voxels)
+    }
 }
 
 /// A case's files, not yet decoded.
 pub(crate) struct FetchedCase {
     folder: Folder,
-    files: CaseFiles,
+    pub files: CaseFiles,
     /// By name; channels may share a file.
     contents: BTreeMap<String, Bytes>,
 }
 
-/// A checked case, turned to canonical orientation.
+/// A checked case, in file order.
 pub(crate) struct LoadedCase {
-    pub summary: CaseSummary,
-    pub channels: Vec<Vec<f32>>,
-    /// 0 for background, and `n` for the dataset's `n`th label.
+    pub images: Images,
     pub classes: Vec<u8>,
+    /// See [`Labels::read_as_one`].
+    pub read_as_one: Option<f32>,
 }
 
 impl FetchedCase {
@@ -138,79 +125,39 @@ impl FetchedCase {
             (Digest::of(&self.contents[&source.file]), source.frame, source.frames)
         };
         let images: Vec<_> = self.files.images.iter().map(image).collect();
-        Digest::of_value(&(images, self.mask_digest(), &self.files.labels))
+        Digest::of_value(&(images, self.mask_digest(), &self.files.labelling))
+    }
+
+    fn image_files(&self) -> Vec<ImageFile> {
+        let file = |sources: &[Source]| ImageFile {
+            address: self.folder.address(&sources[0].file),
+            bytes: self.contents[&sources[0].file].clone(),
+            readings: vec![Frames {
+                count: sources[0].frames,
+                used: sources.iter().map(|source| source.frame).collect(),
+            }],
+        };
+        self.files.images.chunk_by(|a, b| a.file == b.file).map(file).collect()
     }
 
     /// Reports the problems of every file, not only the first.
     pub fn load(&self) -> Result<LoadedCase, Problems> {
-        let CaseFiles { images, mask, labels } = &self.files;
-        let mask_address = self.folder.address(mask);
-        let mut problems = Problems::default();
-        let mask =
-            problems.check(Mask::decode_declared(&mask_address, &self.contents[mask], labels));
-        let orientation = mask.as_ref().map(|mask| Orientation::of(mask.geometry.grid()));
-
-        let mut channels = Vec::new();
-        for sources in images.chunk_by(|a, b| a.file == b.file) {
-            let address = self.folder.address(&sources[0].file);
-            let scan = decode_scan(&address, &self.contents[&sources[0].file], sources[0].frames);
-            let Some(scan) = problems.check(scan) else { continue };
-            let same_grid = mask.as_ref().and_then(|mask| {
-                problems.check(scan.grid().check_same(mask.geometry.grid()).map_err(|error| {
-                    let message =
-                        format!("it is not on the grid of its mask {mask_address}: {error}");
-                    Problem::new(&address, message)
-                }))
-            });
-            for source in sources {
-                let voxels = scan.frames().nth(source.frame).expect("the frames were counted");
-                problems
-                    .check(check_intensities(voxels).map_err(|why| Problem::new(&address, why)));
-                channels.extend(same_grid.and(orientation).map(|turn| turn.to_canonical(voxels)));
-            }
-        }
+        let CaseFiles { mask, labelling, .. } = &self.files;
+        let (address, mut problems) = (self.folder.address(mask), Problems::default());
+        let mask = problems.check(Mask::decode_declared(
+            &address,
+            &self.contents[mask],
+            &labelling.declared(),
+        ));
+        let reference =
+            mask.as_ref().map(|mask| (format!("its mask {address}"), mask.geometry.grid().clone()));
+        let images = problems.check(Images::decode(&self.image_files(), reference));
         problems.into_result()?;
-        let (mask, orientation) = mask.zip(orientation).expect("a missing mask is a problem");
-
-        let mut label_voxels: BTreeMap<u16, u64> = labels.iter().map(|&label| (label, 0)).collect();
-        let mut classes = Vec::with_capacity(mask.labels.voxels.len());
-        for run in mask.labels.voxels.chunk_by(|a, b| a == b) {
-            label_voxels.entry(run[0]).and_modify(|count| *count += run.len() as u64);
-            let class = labels.binary_search(&run[0]).map_or(0, |index| index as u8 + 1);
-            classes.resize(classes.len() + run.len(), class);
-        }
-        let classes = orientation.to_canonical(&classes);
-        let grid = mask.geometry.grid();
-        let spacing = grid.spacing().map(|side| side as f32);
-        let summary = CaseSummary {
-            shape: grid.shape(),
-            spacing,
-            label_voxels,
-            read_as_one: mask.labels.read_as_one,
-            canonical_shape: orientation.canonical_shape(),
-            canonical_spacing: orientation.per_canonical_axis(spacing),
-            components: components_per_slice(orientation.canonical_shape(), &classes),
-        };
-        Ok(LoadedCase { summary, channels, classes })
-    }
-}
-
-fn decode_scan(address: &str, bytes: &[u8], frames: usize) -> Result<Scan, Problem> {
-    let scan = Scan::decode(bytes).map_err(|error| Problem::new(address, error))?;
-    let found = scan.frames().len();
-    if found != frames {
-        let message = format!("it holds {found} 3D volumes, where {frames} belong");
-        return Err(Problem::new(address, message));
-    }
-    Ok(scan)
-}
-
-fn check_intensities(voxels: &[f32]) -> Result<(), String> {
-    match voxels.iter().filter(|value| !value.is_finite()).count() {
-        0 if voxels.iter().all(|&value| value == voxels[0]) => {
-            Err(format!("every voxel is {}, so it shows nothing", voxels[0]))
-        }
-        0 => Ok(()),
-        count => Err(format!("{count} of its voxels are NaN or infinite; replace them")),
+        let (images, Mask { labels, .. }) = images.zip(mask).expect("what is missing is a problem");
+        Ok(LoadedCase {
+            images,
+            classes: labelling.to_classes(&labels.voxels),
+            read_as_one: labels.read_as_one,
+        })
     }
 }

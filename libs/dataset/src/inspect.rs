@@ -3,13 +3,13 @@
 use futures::StreamExt;
 
 use crate::case::FetchedCase;
-use crate::{Case, CaseSummary, Dataset, Problems, available_threads, cases_at_once, compute};
+use crate::{Case, Dataset, Problems, Survey, available_threads, cases_at_once, compute};
 
 /// The outcome of reading a whole dataset.
 #[derive(Debug)]
 pub struct Inspection {
     /// The usable cases.
-    pub cases: Vec<(Case, CaseSummary)>,
+    pub cases: Vec<(Case, Survey)>,
     /// Why the others are not.
     pub problems: Problems,
 }
@@ -18,8 +18,8 @@ pub struct Inspection {
 pub async fn inspect(dataset: &Dataset, channels: &[String]) -> Inspection {
     let summarise = async |case: &Case| {
         let fetched = FetchedCase::fetch(&dataset.folder, dataset.files(case, channels)?).await?;
-        let summary = compute(move || fetched.load().map(|loaded| loaded.summary)).await?;
-        Ok::<_, Problems>((case.clone(), summary))
+        let survey = compute(move || Survey::of(&fetched)).await?;
+        Ok::<_, Problems>((case.clone(), survey))
     };
     let outcomes: Vec<_> = futures::stream::iter(&dataset.cases)
         .map(summarise)

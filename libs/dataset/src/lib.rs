@@ -1,11 +1,16 @@
 //! From a folder of scans to training samples.
 //!
-//! [`Dataset::open`] finds the cases, [`Preparation`] checks and normalises each one into the
-//! store, [`split`] divides them, a [`Line`] deals them to the slots of each step, and
-//! [`slices`] or [`patches`] cuts samples from them.
+//! [`Dataset::open`] finds the cases, a [`Survey`] checks and measures each one, and the surveys
+//! add up to a [`Fingerprint`]. [`Preparation`] puts each case into the store, [`split`] divides
+//! them, a [`Line`] deals them to the slots of each step, and [`slices`] or [`patches`] cuts samples
+//! from them. [`inputs`] finds the scans to predict, which have no masks.
 
+mod appearance;
 mod cache;
 mod case;
+mod fingerprint;
+mod images;
+pub mod inputs;
 mod inspect;
 mod layout;
 mod line;
@@ -14,21 +19,28 @@ pub mod patches;
 pub mod phantom;
 mod prepare;
 mod prepared;
+mod preprocess;
 mod problem;
 mod sample;
 pub mod slices;
 pub mod split;
+mod survey;
 
+pub use self::appearance::Appearance;
 pub use self::cache::CaseCache;
-pub use self::case::{CaseFiles, CaseSummary, Mask, Source};
+pub use self::case::{CaseFiles, Mask, Source};
+pub use self::fingerprint::{Fingerprint, Intensities, percentile};
+pub use self::images::{Frames, ImageFile, Images, Look};
 pub use self::inspect::{Inspection, inspect};
-pub use self::layout::{Case, Dataset, Label, Layout, is_hidden};
+pub use self::layout::{Case, Dataset, Description, Layout, Reader, is_hidden};
 pub use self::line::Line;
-pub use self::normalise::Normalisation;
-pub use self::prepare::{Preparation, Prepared, PreparedCase};
+pub use self::normalise::{Normalisation, Scaling};
+pub use self::prepare::{Outcome, Preparation, Prepared};
 pub use self::prepared::CaseVoxels;
+pub use self::preprocess::{Interpolation, Placement, Preprocessing};
 pub use self::problem::{Problem, Problems};
 pub use self::sample::Sample;
+pub use self::survey::{CaseSummary, Survey};
 
 /// Runs heavy work off the threads that serve connections, which would otherwise stall.
 pub async fn compute<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
@@ -53,7 +65,7 @@ pub fn available_threads() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// Windows editors put a byte order mark before JSON, which the parser refuses.
-fn parse_json<T: serde::de::DeserializeOwned>(json: &[u8]) -> serde_json::Result<T> {
+/// Parses a user's JSON. Windows editors put a byte order mark before it, which the parser refuses.
+pub fn parse_json<T: serde::de::DeserializeOwned>(json: &[u8]) -> serde_json::Result<T> {
     serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))
 }

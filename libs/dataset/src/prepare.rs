@@ -1,73 +1,89 @@
-//! Preparing a case into the store, unless its content is there already.
+//! Preparing a case into the store, unless it is there already.
 
 use serde::{Deserialize, Serialize};
 use willis_store::{Digest, Folder, Object};
 
 use crate::case::FetchedCase;
-use crate::{CaseFiles, CaseSummary, Normalisation, Problems, compute, prepared};
+use crate::{CaseFiles, Placement, Preprocessing, Problem, Problems, compute};
 
 /// Part of every prepared case's name. Raise it when the same files would be prepared differently.
-const METHOD: &str = "slices-1";
+const METHOD: &str = "prepare-1";
+
+/// What came of some work on a case.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Outcome<T> {
+    /// It was done and stored.
+    Now(T),
+    /// The store already held it.
+    Earlier(T),
+    /// The case's files have problems.
+    Unusable(Problems),
+}
 
 /// The work of preparing one case.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Preparation {
     /// What to read.
     pub files: CaseFiles,
-    /// How to scale it.
-    pub normalisation: Normalisation,
+    /// What their survey found them to hold.
+    pub content: Digest,
+    /// What to do with them.
+    pub preprocessing: Preprocessing,
 }
 
 /// The manifest of a prepared case.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PreparedCase {
-    /// The normalised channels and the classes.
+pub struct Prepared {
+    /// The channels and the classes.
     pub voxels: Object,
-    /// Of the mask's file, so that scoring can tell if it has changed.
-    pub mask_digest: Digest,
-    /// Shape and contents.
-    pub summary: CaseSummary,
-}
-
-/// What came of a [`Preparation`].
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Prepared {
-    /// The case was prepared and stored.
-    Now(PreparedCase),
-    /// The store already held it.
-    Earlier(PreparedCase),
-    /// Its files have problems.
-    Unusable(Problems),
+    /// Where they lie in the scan.
+    pub placement: Placement,
 }
 
 impl Preparation {
     /// Prepares the case. An error is the store's; problems of the data are an outcome.
-    pub async fn run(self, data: &Folder, store: &Folder) -> willis_store::Result<Prepared> {
-        let Self { files, normalisation } = self;
-        let fetched = match FetchedCase::fetch(data, files).await {
-            Ok(fetched) => fetched,
-            Err(problems) => return Ok(Prepared::Unusable(problems)),
-        };
-        let (content, fetched) = compute(move || (fetched.content_digest(), fetched)).await;
-        let key = Digest::of_value(&(METHOD, content, normalisation));
+    pub async fn run(
+        self,
+        data: &Folder,
+        store: &Folder,
+    ) -> willis_store::Result<Outcome<Prepared>> {
+        let key = Digest::of_value(&(METHOD, &self.content, &self.preprocessing));
         let manifest = format!("prepared/{key}.json");
         if let Some(case) = store.manifest(&manifest).await? {
-            return Ok(Prepared::Earlier(case));
+            return Ok(Outcome::Earlier(case));
         }
-
-        let encoded = compute(move || {
-            let mut case = fetched.load()?;
-            case.channels.iter_mut().for_each(|channel| normalisation.apply(channel));
-            Ok((prepared::encode(&case), fetched.mask_digest(), case.summary))
-        });
-        let (bytes, mask_digest, summary) = match encoded.await {
+        let (file, placement) = match self.encode(data).await {
             Ok(encoded) => encoded,
-            Err(problems) => return Ok(Prepared::Unusable(problems)),
+            Err(problems) => return Ok(Outcome::Unusable(problems)),
         };
-        let voxels = store.put_object(&format!("prepared/{key}.safetensors"), bytes.into()).await?;
-        let case = PreparedCase { voxels, mask_digest, summary };
+        let voxels = store.put_object(&format!("prepared/{key}.safetensors"), file.into()).await?;
+        let case = Prepared { voxels, placement };
         // Whoever wins a race commits the same manifest.
         let _ = store.commit(&manifest, &case).await?;
-        Ok(Prepared::Now(case))
+        Ok(Outcome::Now(case))
+    }
+
+    async fn encode(self, data: &Folder) -> Result<(Vec<u8>, Placement), Problems> {
+        let Self { files, content, preprocessing } = self;
+        let address = data.address(&files.images[0].file);
+        let fetched = FetchedCase::fetch(data, files).await?;
+        compute(move || {
+            if fetched.content_digest() != content {
+                return Err(
+                    Problem::new(address, "its case has changed since the study began").into()
+                );
+            }
+            let case = fetched.load()?;
+            let (voxels, placement) = preprocessing
+                .apply(case.images, Some(&case.classes))
+                .map_err(|why| Problem::new(address, why))?;
+            // Without a spacing the case is cut into whole slices, which need no locations.
+            let voxels = match preprocessing.spacing.is_empty() {
+                true => voxels,
+                false => voxels.with_locations(&fetched.files.labelling),
+            };
+            Ok((voxels.encode(), placement))
+        })
+        .await
     }
 }

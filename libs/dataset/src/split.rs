@@ -57,6 +57,15 @@ pub fn by_subject(cases: &[Case], count: usize) -> anyhow::Result<Vec<Fold>> {
     Ok(folds.collect())
 }
 
+/// One fold that trains on every case and scores none.
+pub fn all(cases: &[Case]) -> Fold {
+    Fold {
+        train: cases.iter().map(|case| case.id.clone()).collect(),
+        val: Vec::new(),
+        test: Vec::new(),
+    }
+}
+
 /// One fold with these numbers of training, validation and test subjects.
 pub fn by_counts(cases: &[Case], counts @ [train, val, _]: [usize; 3]) -> anyhow::Result<Fold> {
     let subjects = shuffled_subjects(cases);

@@ -123,7 +123,7 @@ async fn a_decathlon_task_with_two_channels() {
     ];
     let dataset = open(&files.map(String::from), Some(description)).await.unwrap();
     assert_eq!(
-        (dataset.layout, dataset.label_values(), dataset.unlabelled),
+        (dataset.layout, dataset.labelling.values(), dataset.unlabelled),
         (Layout::Decathlon, vec![2, 10], 1)
     );
     assert_eq!(dataset.cases.iter().map(|case| &case.id).collect::<Vec<_>>(), ["p_1", "p_2"]);

@@ -6,6 +6,7 @@ use std::time::Instant;
 use nix::sys::resource::{UsageWho, getrusage};
 use willis_collective::Alone;
 use willis_dataset::Sample;
+use willis_imaging::Labelling;
 use willis_models::Network;
 use willis_random::Key;
 use willis_study::Settings;
@@ -31,7 +32,7 @@ pub struct StepTiming {
 
 /// Times `steps` steps of the real trainer, with two classes.
 pub fn time_step(compute: Compute, settings: &Settings, steps: u64) -> anyhow::Result<StepTiming> {
-    let network = Arc::new(Network::new(settings.network(1)));
+    let network = Arc::new(Network::new(settings.network(2)));
     let (mut stream, pixels) = (Key::new(0).stream(), settings.size.iter().product::<usize>());
     let random_sample = |_| Sample {
         image: (0..pixels * settings.channels.len()).map(|_| stream.normal()).collect(),
@@ -40,8 +41,13 @@ pub fn time_step(compute: Compute, settings: &Settings, steps: u64) -> anyhow::R
     let samples: Vec<_> = (0..settings.batch).map(random_sample).collect();
     let state = State::initial(&network, settings.optimiser, 0);
     let (parameters, all_steps) = (network.parameters().learned_count(), WARMUP_STEPS + steps);
-    let role =
-        Role { settings: settings.clone(), steps: all_steps, key: Key::new(0), first_slot: 0 };
+    let role = Role {
+        settings: settings.clone(),
+        labelling: Labelling::numbered(&["noise"]),
+        steps: all_steps,
+        key: Key::new(0),
+        first_slot: 0,
+    };
     let mut trainer = Trainer::new(compute.clone(), network, role, state);
 
     let mut seconds = Vec::new();

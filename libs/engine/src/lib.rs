@@ -2,17 +2,20 @@
 
 mod bench;
 mod device;
+mod imported;
 mod loss;
 mod predictor;
 mod pretrained;
 mod state;
+mod trained;
 mod trainer;
 
 pub use willis_models::Network;
 
 pub use self::bench::{StepTiming, time_step};
 pub use self::device::{Compute, DeviceError, DeviceKind, Hardware};
-pub use self::predictor::Predictor;
+pub use self::predictor::{Predictor, Segmentation};
 pub use self::pretrained::{load_pretrained, match_pretrained};
 pub use self::state::State;
+pub use self::trained::Trained;
 pub use self::trainer::{Role, StepError, Summed, Trainer};

@@ -6,6 +6,7 @@ use burn::tensor::Tensor;
 use rayon::prelude::*;
 use willis_collective::{Broken, Collective};
 use willis_dataset::Sample;
+use willis_imaging::Labelling;
 use willis_kernels::Update;
 use willis_models::{Network, Pass, Training};
 use willis_random::Key;
@@ -49,6 +50,8 @@ pub struct Summed {
 pub struct Role {
     /// The run's settings.
     pub settings: Settings,
+    /// What its classes stand for.
+    pub labelling: Labelling,
     /// Its length.
     pub steps: u64,
     /// The root of its randomness.
@@ -158,7 +161,9 @@ impl Trainer {
         samples: &[Sample],
         gang: &mut dyn Collective,
     ) -> Result<Summed, StepError> {
-        let Self { compute, network, role: Role { settings, key, first_slot, .. }, .. } = self;
+        let Self {
+            compute, network, role: Role { settings, labelling, key, first_slot, .. }, ..
+        } = self;
         let training = Training {
             dropout: key.named("dropout").at(self.step),
             first_slot: *first_slot,
@@ -168,7 +173,7 @@ impl Trainer {
             Pass::training(network.parameters(), &self.buffers().0, compute.kernels, training);
         let logits = network.forward(&pass, compute.images(samples, network.spec()).autodiff());
 
-        let loss = Loss { settings, network };
+        let loss = Loss::new(settings, labelling, network.heads(), network.spec().extent());
         let own_sums = loss.sums(compute, logits, samples);
         let own = first_slot * loss.sums_per_sample()
             ..(first_slot + samples.len()) * loss.sums_per_sample();

@@ -9,6 +9,7 @@ use willis_collective::{Alone, Collective, Membership, Ring, share};
 use willis_dataset::Sample;
 use willis_dataset::slices::Plane;
 use willis_engine::{Compute, Network, Role, State, StepError, Trainer};
+use willis_imaging::Labelling;
 use willis_kernels::Kernels;
 use willis_models::Pass;
 use willis_random::Key;
@@ -25,15 +26,21 @@ fn settings() -> Settings {
 }
 
 fn network() -> Arc<Network> {
-    Arc::new(Network::new(settings().network(CLASSES - 1)))
+    Arc::new(Network::new(settings().network(CLASSES)))
 }
 
 fn role(settings: &Settings, first_slot: usize) -> Role {
-    Role { settings: settings.clone(), steps: 10, key: Key::new(2), first_slot }
+    Role {
+        settings: settings.clone(),
+        labelling: Labelling::numbered(&["a", "b"]),
+        steps: 10,
+        key: Key::new(2),
+        first_slot,
+    }
 }
 
 fn trainer(settings: &Settings, first_slot: usize) -> Trainer {
-    let network = Arc::new(Network::new(settings.network(CLASSES - 1)));
+    let network = Arc::new(Network::new(settings.network(CLASSES)));
     let state = State::initial(&network, settings.optimiser, 1);
     Trainer::new(Compute::cpu(), network, role(settings, first_slot), state)
 }

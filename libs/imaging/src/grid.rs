@@ -63,6 +63,11 @@ impl Grid {
         [0, 1, 2].map(|axis| length(self.affine.map(|row| row[axis])))
     }
 
+    /// The volume of a voxel in millilitres.
+    pub fn voxel_ml(&self) -> f64 {
+        self.spacing().iter().product::<f64>() / 1000.0
+    }
+
     /// The unit vector in the world along which an axis runs.
     pub(crate) fn direction(&self, axis: usize) -> [f64; 3] {
         let column = self.affine.map(|row| row[axis]);

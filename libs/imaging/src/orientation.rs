@@ -1,10 +1,12 @@
 //! Turning a volume so that its axes follow the anatomy, however the file stores them.
 
+use serde::{Deserialize, Serialize};
+
 use crate::Grid;
 
 /// The swaps and flips between a file's axes and the canonical ones, which run as nearly as
 /// possible to the right, to the front and upwards. Nothing is interpolated.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Orientation {
     file_shape: [usize; 3],
     /// For each canonical axis, the file's axis.
@@ -32,6 +34,23 @@ impl Orientation {
             file_shape: grid.shape(),
             file_axes,
             reversed: [0, 1, 2].map(|axis| along(file_axes[axis], axis) < 0.0),
+        }
+    }
+
+    /// Takes the file's own axes as canonical, as nnU-Net's default reader does.
+    pub fn as_stored(grid: &Grid) -> Self {
+        Self { file_shape: grid.shape(), file_axes: [0, 1, 2], reversed: [false; 3] }
+    }
+
+    /// With the canonical axes reordered as by NumPy's `transpose`: axis `a` of the new extent is
+    /// axis `axes[a]` of the old.
+    #[must_use]
+    pub fn transposed(self, axes: [usize; 3]) -> Self {
+        let old = crate::reversed(axes).map(|axis| 2 - axis);
+        Self {
+            file_axes: old.map(|axis| self.file_axes[axis]),
+            reversed: old.map(|axis| self.reversed[axis]),
+            ..self
         }
     }
 

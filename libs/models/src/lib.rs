@@ -4,6 +4,7 @@
 //! buffer, and computes with whatever values a [`Pass`] brings. All-reduce, the optimiser and
 //! checkpoints thus deal with a single buffer and know nothing of layers.
 
+mod foreign;
 mod init;
 mod layers;
 mod named;
@@ -18,6 +19,7 @@ use std::cell::RefCell;
 use willis_kernels::Map;
 use willis_study::NetworkSpec;
 
+pub use self::foreign::NnunetCheckpoint;
 pub use self::parameters::Parameters;
 pub use self::pass::{Pass, Training};
 use self::scope::Scope;
@@ -60,7 +62,7 @@ pub struct Network {
 }
 
 impl Network {
-    /// `spec` has passed [`NetworkSpec::check`].
+    /// `spec` comes from checked settings or plans.
     pub fn new(spec: NetworkSpec) -> Self {
         let entries = RefCell::default();
         let module = networks::build(&Scope::root(&entries, spec.size.len()), &spec);

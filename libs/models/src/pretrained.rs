@@ -1,20 +1,12 @@
 //! Starting from someone else's weights: a safetensors file or a PyTorch checkpoint.
 
-use std::collections::BTreeMap;
-use std::io::Write;
-
-use anyhow::{Context, bail, ensure};
-use half::{bf16, f16};
-use pytorch_reader::{DType, PytorchReader};
-use safetensors::{Dtype, SafeTensors};
+use anyhow::{bail, ensure};
 use willis_study::{Matched, Part};
 
 use crate::Network;
+use crate::foreign::{Tensors, read};
 use crate::named::to_channels_last;
 use crate::parameters::Entry;
-
-/// Shapes and values by name. Tensors of integers, such as step counters, are left out.
-type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 
 impl Network {
     /// Overwrites the parameters in `values` that a file has under their name and shape.
@@ -119,53 +111,5 @@ impl<'a> Naming<'a> {
 
     fn find<'t>(&self, tensors: &'t Tensors, entry: &Entry) -> Option<&'t (Vec<usize>, Vec<f32>)> {
         tensors.get(&format!("{}{}", self.added, entry.name.strip_prefix(self.removed)?))
-    }
-}
-
-fn read(file: &[u8]) -> anyhow::Result<Tensors> {
-    let mut tensors = Tensors::new();
-    // A safetensors file opens with a length and then JSON.
-    if file.get(8) == Some(&b'{') {
-        for (name, tensor) in
-            SafeTensors::deserialize(file).context("it is a damaged safetensors file")?.iter()
-        {
-            tensors.extend(
-                floats(tensor.dtype(), tensor.data())
-                    .map(|values| (name.into(), (tensor.shape().into(), values))),
-            );
-        }
-        return Ok(tensors);
-    }
-    // The reader takes paths only. It parses the pickle, and runs none of it.
-    let mut copy = tempfile::NamedTempFile::new()?;
-    copy.write_all(file)?;
-    let reader = PytorchReader::new(copy.path())
-        .context("it is neither safetensors nor a PyTorch checkpoint")?;
-    for (name, tensor) in reader.tensors() {
-        let dtype = match tensor.dtype() {
-            DType::F64 => Dtype::F64,
-            DType::F32 => Dtype::F32,
-            DType::F16 => Dtype::F16,
-            DType::BF16 => Dtype::BF16,
-            _ => continue,
-        };
-        tensors.extend(
-            floats(dtype, &tensor.read()?)
-                .map(|values| (name.clone(), (tensor.shape().into(), values))),
-        );
-    }
-    Ok(tensors)
-}
-
-fn floats(dtype: Dtype, bytes: &[u8]) -> Option<Vec<f32>> {
-    fn each<const N: usize>(bytes: &[u8], decode: impl Fn([u8; N]) -> f32) -> Option<Vec<f32>> {
-        Some(bytes.as_chunks().0.iter().copied().map(decode).collect())
-    }
-    match dtype {
-        Dtype::F64 => each(bytes, |value| f64::from_le_bytes(value) as f32),
-        Dtype::F32 => each(bytes, f32::from_le_bytes),
-        Dtype::F16 => each(bytes, |value| f16::from_le_bytes(value).into()),
-        Dtype::BF16 => each(bytes, |value| bf16::from_le_bytes(value).into()),
-        _ => None,
     }
 }

@@ -9,7 +9,7 @@ use willis_kernels::{Kernels, Map};
 use willis_models::{Network, Pass, Training};
 use willis_random::Key;
 use willis_study::Architecture::{self, *};
-use willis_study::{NetworkSpec, PatchMerging, UnetStage};
+use willis_study::{Encoder, NetworkSpec, PatchMerging};
 
 fn formula(name: &str, len: usize, offset: f64, scale: f64) -> Vec<f32> {
     let fnv = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01B3);
@@ -69,7 +69,6 @@ impl Oracle {
         let mut spec = NetworkSpec::new(architecture, size, channels, classes);
         spec.deep_supervision = architecture.traits().deep_supervision.is_some();
         if architecture == Unet3d {
-            let stage = |(depth, stride)| UnetStage { kernel: [depth, 3, 3], stride };
             let stages = [
                 (1, [1, 1, 1]),
                 (1, [1, 2, 2]),
@@ -78,7 +77,9 @@ impl Oracle {
                 (3, [2, 2, 2]),
                 (3, [1, 2, 2]),
             ];
-            spec.unet_stages = stages.map(stage).into();
+            let (kernels, strides) =
+                (stages.map(|own| vec![own.0, 3, 3]), stages.map(|own| own.1.into()));
+            spec.unet_stages = Encoder::Plain.stages(spec.width, &kernels, &strides);
         }
         let mut oracle = Self { spec, limits, tensors: BTreeMap::new() };
         for (name, shape, rest) in oracle.table("tensors.tsv") {

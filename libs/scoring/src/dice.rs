@@ -1,10 +1,11 @@
-//! The Dice figures of cases and of datasets. Field names are the keys of the JSON output.
+//! The figures of cases and of datasets. Field names are the keys of the JSON output.
 
 use std::collections::BTreeMap;
 use std::ops::Add;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Lesions;
 use crate::overlap::{Counts, Overlap, Slices, Tally};
 
 /// Every figure for a set of cases.
@@ -34,6 +35,11 @@ pub struct CaseDice {
     /// Over this case's slices.
     #[serde(flatten)]
     pub slices: SliceDice,
+    /// Lesion counts.
+    #[serde(flatten)]
+    pub lesions: Lesions,
+    /// Of those counts; 1 when both masks are empty.
+    pub lesion_f1: f64,
 }
 
 /// One label over all cases.
@@ -52,6 +58,8 @@ pub struct DatasetDice {
     pub volume_dice: Option<f64>,
     /// The same without empty cases, as in nnU-Net.
     pub volume_dice_without_empty: Option<f64>,
+    /// The mean of the cases' lesion F1.
+    pub lesion_f1: Option<f64>,
     /// Over the pooled slices of all cases.
     #[serde(flatten)]
     pub slices: SliceDice,
@@ -81,9 +89,13 @@ pub struct SliceDice {
 impl Scores {
     /// Scores every case for every label, whether or not the case holds it.
     pub fn new(labels: &[u16], cases: &BTreeMap<String, Overlap>) -> Self {
-        let over_cases = |label| cases.values().map(|case| case.tally(label)).collect::<Vec<_>>();
+        let over_cases =
+            |label| cases.values().map(|case| case.of_label(label)).collect::<Vec<_>>();
         let of_case = |case: &Overlap| CaseScores {
-            labels: labels.iter().map(|&label| (label, CaseDice::of(case.tally(label)))).collect(),
+            labels: labels
+                .iter()
+                .map(|&label| (label, CaseDice::of(case.of_label(label))))
+                .collect(),
         };
         Self {
             dataset: labels
@@ -96,8 +108,10 @@ impl Scores {
 }
 
 impl CaseDice {
-    fn of(tally: Tally) -> Self {
+    fn of((tally, lesions): (Tally, Lesions)) -> Self {
         Self {
+            lesions,
+            lesion_f1: lesions.f1(),
             counts: tally.counts,
             dice: tally.counts.dice().unwrap_or(1.0),
             slices: SliceDice::of(tally),
@@ -106,9 +120,9 @@ impl CaseDice {
 }
 
 impl DatasetDice {
-    fn of(cases: &[Tally]) -> Self {
-        let pooled = cases.iter().copied().fold(Tally::default(), Tally::add);
-        let defined: Vec<f64> = cases.iter().filter_map(|case| case.counts.dice()).collect();
+    fn of(cases: &[(Tally, Lesions)]) -> Self {
+        let pooled = cases.iter().map(|case| case.0).fold(Tally::default(), Tally::add);
+        let defined: Vec<f64> = cases.iter().filter_map(|case| case.0.counts.dice()).collect();
         let (sum, empty_cases) = (defined.iter().sum::<f64>(), cases.len() - defined.len());
         Self {
             cases: cases.len(),
@@ -117,6 +131,7 @@ impl DatasetDice {
             aggregated_dice: pooled.counts.dice(),
             volume_dice: mean(sum + empty_cases as f64, cases.len() as u64),
             volume_dice_without_empty: mean(sum, defined.len() as u64),
+            lesion_f1: mean(cases.iter().map(|case| case.1.f1()).sum(), cases.len() as u64),
             slices: SliceDice::of(pooled),
         }
     }
@@ -145,21 +160,36 @@ fn mean(sum: f64, count: u64) -> Option<f64> {
 
 #[cfg(test)]
 mod tests {
-    use willis_imaging::Grid;
+    use willis_imaging::{Connectivity, Grid, Label, SparseMask};
 
     use super::*;
+    use crate::{Pair, Rules};
 
     #[test]
     fn the_mean_over_classes_counts_background_and_skips_absent_ones() {
         assert_eq!(crate::mean_class_dice(&[0, 0, 0, 5], &[0, 0, 5, 5]), (0.8 + 2.0 / 3.0) / 2.0);
     }
 
+    fn overlap_under(label: Label, truth: [u16; 6], prediction: [u16; 6]) -> Overlap {
+        let grid = Grid::new([2, 1, 3], [[1., 0., 0., 0.], [0., 1., 0., 0.], [0., 0., 1., 0.]]);
+        let [truth, prediction] =
+            [truth, prediction].map(|voxels| SparseMask::new(grid.as_ref().unwrap(), &voxels));
+        let rules =
+            Rules { labels: vec![label], ignore: Some(9), connectivity: Connectivity::Corners };
+        Overlap::count(&Pair { truth, prediction }, &rules)
+    }
+
+    #[test]
+    fn a_region_is_one_mask_and_ignored_voxels_do_not_count() {
+        let whole = Label { region: vec![1, 2], ..Label::new(1, "whole") };
+        let overlap = overlap_under(whole, [1, 2, 0, 0, 9, 9], [2, 0, 0, 0, 1, 2]);
+        let case = CaseDice::of(overlap.of_label(1));
+        assert_eq!((case.counts, case.lesion_f1), (Counts { tp: 1, fp: 0, r#fn: 1 }, 1.0));
+    }
+
     #[test]
     fn the_three_averages_differ_as_defined() {
-        let grid = Grid::new([2, 1, 3], [[1., 0., 0., 0.], [0., 1., 0., 0.], [0., 0., 1., 0.]]);
-        let overlap = |truth: [u16; 6], prediction: [u16; 6]| {
-            Overlap::count(grid.as_ref().unwrap(), &truth, &prediction)
-        };
+        let overlap = |truth, prediction| overlap_under(Label::new(1, "lesion"), truth, prediction);
         // Slices: two thirds right, only a false positive, null. Then an empty case.
         let cases = BTreeMap::from([
             ("a".into(), overlap([1, 1, 0, 0, 0, 0], [1, 0, 1, 0, 0, 0])),

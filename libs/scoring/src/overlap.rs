@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Add;
 
 use serde::{Deserialize, Serialize};
-use willis_imaging::{Grid, Orientation};
+use willis_imaging::{Connectivity, IGNORED, Label, OUTSIDE, Orientation, Region, SparseMask};
+
+use crate::Lesions;
 
 /// True positives, false positives and false negatives, in voxels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -18,6 +20,12 @@ pub struct Counts {
 }
 
 impl Counts {
+    pub(crate) fn of([truth, prediction]: &[Region; 2]) -> Self {
+        let missed = truth.minus(prediction).count() as u64;
+        let tp = truth.count() as u64 - missed;
+        Self { tp, fp: prediction.count() as u64 - tp, r#fn: missed }
+    }
+
     /// Undefined when both masks are empty.
     pub(crate) fn dice(self) -> Option<f64> {
         let total = 2 * self.tp + self.fp + self.r#fn;
@@ -37,7 +45,8 @@ impl Add for Counts {
 /// choose their weights by it.
 pub fn mean_class_dice(truth: &[u8], prediction: &[u8]) -> f64 {
     let mut counts = [Counts::default(); 256];
-    for (&actual, &predicted) in truth.iter().zip(prediction) {
+    for (&actual, &predicted) in truth.iter().zip(prediction).filter(|pair| *pair.0 != IGNORED) {
+        let actual = if actual == OUTSIDE { 0 } else { actual };
         if actual == predicted {
             counts[usize::from(actual)].tp += 1;
         } else {
@@ -46,7 +55,7 @@ pub fn mean_class_dice(truth: &[u8], prediction: &[u8]) -> f64 {
         }
     }
     let scores: Vec<_> = counts.into_iter().filter_map(Counts::dice).collect();
-    scores.iter().sum::<f64>() / scores.len() as f64
+    scores.iter().sum::<f64>() / scores.len().max(1) as f64
 }
 
 /// A set of slices. One is null when both masks are empty in it.
@@ -101,60 +110,88 @@ impl Add for Tally {
     }
 }
 
+/// What is scored, and how.
+#[derive(Clone, Debug)]
+pub struct Rules {
+    /// Each gets its own figures.
+    pub labels: Vec<Label>,
+    /// Where the truth has this value, nothing counts.
+    pub ignore: Option<u16>,
+    /// What makes one lesion.
+    pub connectivity: Connectivity,
+}
+
+/// Two masks on one grid.
+#[derive(Clone, Debug)]
+pub struct Pair {
+    /// The dataset's.
+    pub truth: SparseMask,
+    /// A model's.
+    pub prediction: SparseMask,
+}
+
+impl Rules {
+    /// The true and the predicted voxels of a label.
+    pub(crate) fn regions(
+        &self,
+        label: &Label,
+        truth: &SparseMask,
+        prediction: &SparseMask,
+    ) -> [Region; 2] {
+        let ignored = truth.select(self.ignore.as_slice());
+        [truth.select(label.covers()), prediction.select(label.covers()).minus(&ignored)]
+    }
+}
+
 /// How one prediction overlaps its truth.
 #[derive(Clone, Debug)]
 pub struct Overlap {
-    present: BTreeMap<u16, Tally>,
+    counted: BTreeMap<u16, (Tally, Lesions)>,
     /// The tally of any label that neither mask holds.
     absent: Tally,
 }
 
 impl Overlap {
-    /// Compares two masks on one grid, in file order, with 0 as background.
-    pub fn count(grid: &Grid, truth: &[u16], prediction: &[u16]) -> Self {
-        assert_eq!([truth.len(), prediction.len()], [grid.voxel_count(); 2]);
-        let shape = grid.shape();
-        let no_counts = || shape.map(|side| vec![Counts::default(); side]);
-        // For each label and axis, the counts in each slice across that axis.
-        let mut per_slice: BTreeMap<u16, [Vec<Counts>; 3]> = BTreeMap::new();
-        let rows = truth.chunks_exact(shape[0]).zip(prediction.chunks_exact(shape[0]));
-        for (row, (truth, prediction)) in rows.enumerate() {
-            // Most rows are background, and this test is vectorised.
-            if truth.iter().zip(prediction).fold(0, |any, (t, p)| any | t | p) == 0 {
-                continue;
+    /// Compares the masks. Labels that the rules leave out count as absent from both.
+    pub fn count(Pair { truth, prediction }: &Pair, rules: &Rules) -> Self {
+        let (shape, axial_axis) =
+            (truth.grid().shape(), Orientation::of(truth.grid()).axial_axis());
+        // For each axis, the voxels in each slice across it.
+        let profile = |region: &Region| {
+            let mut axes = shape.map(|side| vec![0; side]);
+            for (columns, row, slice) in region.rows() {
+                axes[1][row] += columns.len() as u64;
+                axes[2][slice] += columns.len() as u64;
+                axes[0][columns].iter_mut().for_each(|count| *count += 1);
             }
-            for (i, (&actual, &predicted)) in truth.iter().zip(prediction).enumerate() {
-                let mut add = |label, tp, fp, r#fn| {
-                    if label != 0 {
-                        let axes = per_slice.entry(label).or_insert_with(no_counts);
-                        for (slices, at) in axes.iter_mut().zip([i, row % shape[1], row / shape[1]])
-                        {
-                            slices[at] = slices[at] + Counts { tp, fp, r#fn };
-                        }
-                    }
-                };
-                if actual == predicted {
-                    add(actual, 1, 0, 0);
-                } else {
-                    add(predicted, 0, 1, 0);
-                    add(actual, 0, 0, 1);
-                }
+            axes
+        };
+        let tally = |regions @ [truth, prediction]: &[Region; 2]| {
+            let [actual, missed, fp] =
+                [truth, &truth.minus(prediction), &prediction.minus(truth)].map(profile);
+            let axes = [0, 1, 2].map(|axis| -> Vec<_> {
+                let (actual, missed, fp) = (&actual[axis], &missed[axis], &fp[axis]);
+                (0..shape[axis])
+                    .map(|i| Counts { tp: actual[i] - missed[i], fp: fp[i], r#fn: missed[i] })
+                    .collect()
+            });
+            Tally {
+                counts: Counts::of(regions),
+                axial: Slices::of(&axes[axial_axis]),
+                all_planes: Slices::of(&axes.concat()),
             }
-        }
-
-        let axial_axis = Orientation::of(grid).axial_axis();
-        let tally = |axes: [Vec<Counts>; 3]| Tally {
-            counts: axes[0].iter().copied().fold(Counts::default(), Counts::add),
-            axial: Slices::of(&axes[axial_axis]),
-            all_planes: Slices::of(&axes.concat()),
+        };
+        let of_label = |label: &Label| {
+            let regions = rules.regions(label, truth, prediction);
+            (label.value, (tally(&regions), Lesions::count(&regions, rules.connectivity)))
         };
         Self {
-            present: per_slice.into_iter().map(|(label, axes)| (label, tally(axes))).collect(),
-            absent: tally(no_counts()),
+            counted: rules.labels.iter().map(of_label).collect(),
+            absent: tally(&[Region::empty(shape), Region::empty(shape)]),
         }
     }
 
-    pub(crate) fn tally(&self, label: u16) -> Tally {
-        self.present.get(&label).copied().unwrap_or(self.absent)
+    pub(crate) fn of_label(&self, label: u16) -> (Tally, Lesions) {
+        self.counted.get(&label).copied().unwrap_or((self.absent, Lesions::default()))
     }
 }

@@ -124,8 +124,14 @@ impl Folder {
 
 /// A whole file, by its own path or URL.
 pub async fn read_file(address: &str) -> Result<Bytes> {
+    let (folder, name) = folder_and_name(address)?;
+    folder.read(name).await
+}
+
+/// The folder of a file's path or URL, and its name there.
+pub fn folder_and_name(address: &str) -> Result<(Folder, &str)> {
     let (folder, name) = address.rsplit_once('/').unwrap_or((".", address));
-    Folder::open(&format!("{folder}/"))?.read(name).await
+    Ok((Folder::open(&format!("{folder}/"))?, name))
 }
 
 /// The files below a local folder. `object_store`'s own listing hides broken links, as a partly

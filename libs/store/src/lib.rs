@@ -8,7 +8,7 @@ mod folder;
 mod manifest;
 
 pub use self::address::resolve_address;
-pub use self::folder::{Created, Folder, read_file};
+pub use self::folder::{Created, Folder, folder_and_name, read_file};
 pub use self::manifest::{Digest, Object};
 
 /// A failure to reach or trust stored data.

@@ -6,7 +6,8 @@ use std::str::FromStr;
 use anyhow::{bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::Recipe;
+use crate::unet::in_3d;
+use crate::{Encoder, Recipe, UnetStage};
 
 /// Of a sample, by its number of axes.
 const MAX_SIDE: [usize; 4] = [0, 0, 2048, 512];
@@ -35,7 +36,7 @@ pub struct Traits {
     /// Spatial axes: 2 or 3.
     pub axes: usize,
     /// For a model that names none.
-    pub recipe: Option<Recipe>,
+    pub recipe: Recipe,
     /// The features of its first stage, as published.
     pub width: usize,
     /// Other widths are multiples of this.
@@ -55,7 +56,7 @@ impl Architecture {
     pub fn traits(self) -> Traits {
         let sliced = Traits {
             axes: 2,
-            recipe: Some(Recipe::Slices),
+            recipe: Recipe::Slices,
             width: 32,
             width_step: 1,
             side_step: 32,
@@ -63,9 +64,8 @@ impl Architecture {
             batch_norm: false,
             deep_supervision: None,
         };
-        // A U-Net's own recipe is nnU-Net's, so no other is assumed for it.
         let unet = Traits {
-            recipe: None,
+            recipe: Recipe::Nnunet,
             side_step: 2,
             min_side: 8,
             deep_supervision: Some(false),
@@ -81,13 +81,33 @@ impl Architecture {
             }
             Self::CatsV2 => Traits {
                 axes: 3,
-                recipe: Some(Recipe::Cats),
+                recipe: Recipe::Cats,
                 width: 48,
                 width_step: 12,
                 batch_norm: true,
                 ..sliced
             },
         }
+    }
+}
+
+impl Architecture {
+    /// Whether its stages follow its input, so that it takes any planned patch.
+    pub fn is_unet(self) -> bool {
+        matches!(self, Self::Unet2d | Self::Unet3d)
+    }
+
+    /// The size that it takes which is nearest to this one.
+    pub(crate) fn nearest_size(self, size: &[usize]) -> Vec<usize> {
+        let Traits { axes, side_step, min_side, .. } = self.traits();
+        let nearest = |&side: &usize| {
+            (side.clamp(min_side, MAX_SIDE[axes]) + side_step / 2) / side_step * side_step
+        };
+        let mut sides: Vec<_> = size.iter().map(nearest).collect();
+        if self == Self::CatsV2 && sides == [32; 3] {
+            sides[(0..3).max_by_key(|&axis| size[axis]).expect("there are axes")] = 64;
+        }
+        sides
     }
 }
 
@@ -116,15 +136,6 @@ pub enum PatchMerging {
     Corrected,
 }
 
-/// One resolution of a U-Net, along (depth, rows, columns).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct UnetStage {
-    /// Of its convolutions.
-    pub kernel: [usize; 3],
-    /// From the stage before.
-    pub stride: [usize; 3],
-}
-
 /// All that decides a network's parameters and what it computes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NetworkSpec {
@@ -136,12 +147,14 @@ pub struct NetworkSpec {
     pub size: Vec<usize>,
     /// Input channels.
     pub channels: usize,
-    /// Outputs, the background included.
+    /// Outputs: the labels and the background, or the regions.
     pub classes: usize,
     /// Whether it has coarser heads too.
     pub deep_supervision: bool,
     /// For CATS v2.
     pub patch_merging: PatchMerging,
+    /// For U-Nets.
+    pub encoder: Encoder,
     /// For U-Nets.
     pub unet_stages: Vec<UnetStage>,
 }
@@ -154,10 +167,7 @@ impl NetworkSpec {
         channels: usize,
         classes: usize,
     ) -> Self {
-        let (traits, is_unet) = (
-            architecture.traits(),
-            matches!(architecture, Architecture::Unet2d | Architecture::Unet3d),
-        );
+        let traits = architecture.traits();
         Self {
             architecture,
             width: traits.width,
@@ -166,19 +176,26 @@ impl NetworkSpec {
             classes,
             deep_supervision: traits.deep_supervision.unwrap_or(false),
             patch_merging: PatchMerging::default(),
-            unet_stages: if is_unet { isotropic_stages(size) } else { Vec::new() },
+            encoder: Encoder::Plain,
+            unet_stages: if architecture.is_unet() {
+                Encoder::Plain.isotropic_stages(traits.width, size)
+            } else {
+                Vec::new()
+            },
         }
     }
 
     /// The input's (depth, rows, columns); a slice has depth 1.
     pub fn extent(&self) -> [usize; 3] {
-        *[&[1], &self.size[..]].concat().last_chunk().expect("two or three sides")
+        in_3d(&self.size)
     }
 
     /// Refuses a size or width that the network cannot have, and names the nearest that it can.
-    pub fn check(&self) -> anyhow::Result<()> {
+    /// The sides of a U-Net whose stages `are_planned` only have to be within the limit.
+    pub(crate) fn check(&self, are_planned: bool) -> anyhow::Result<()> {
         let Self { architecture, width, ref size, .. } = *self;
         let Traits { axes, width_step, side_step, min_side, .. } = architecture.traits();
+        let (side_step, min_side) = if are_planned { (1, 1) } else { (side_step, min_side) };
         let (max_width, max_side) = (MAX_WIDENING * architecture.traits().width, MAX_SIDE[axes]);
         ensure!(
             width.is_multiple_of(width_step) && (1..=max_width).contains(&width),
@@ -208,13 +225,4 @@ impl NetworkSpec {
         }
         Ok(())
     }
-}
-
-/// Up to six stages: all sides are halved while each is even and its half is at least 4.
-fn isotropic_stages(size: &[usize]) -> Vec<UnetStage> {
-    let fits = |&halvings: &usize| {
-        size.iter().all(|side| side % (1 << halvings) == 0 && side >> halvings >= 4)
-    };
-    let stage = |stride| UnetStage { kernel: [3; 3], stride: [stride; 3] };
-    [stage(1)].into_iter().chain((1..6).take_while(fits).map(|_| stage(2))).collect()
 }

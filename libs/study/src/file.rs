@@ -30,6 +30,7 @@ pub struct StudyFile {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Data {
     pub path: String,
+    pub test: Option<String>,
     pub channels: Option<Vec<String>>,
     #[serde(default)]
     pub exclude: Vec<String>,
@@ -38,10 +39,18 @@ pub(crate) struct Data {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Split {
-    pub folds: Option<usize>,
+    pub folds: Option<Folds>,
     pub counts: Option<[usize; 3]>,
     pub file: Option<String>,
     pub run: Option<Vec<usize>>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "kebab-case", expecting = "a number of folds, or \"all\"")]
+pub(crate) enum Folds {
+    All,
+    #[serde(untagged)]
+    Count(usize),
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -65,7 +74,11 @@ impl StudyFile {
     pub fn parse(text: &str, base: &Path) -> anyhow::Result<Self> {
         let mut file: Self = toml::from_str(text)?;
         let inits = file.models.iter_mut().chain([&mut file.train]).flat_map(|keys| &mut keys.init);
-        for address in inits.chain([&mut file.data.path]).chain(&mut file.split.file) {
+        for address in inits
+            .chain([&mut file.data.path])
+            .chain(&mut file.data.test)
+            .chain(&mut file.split.file)
+        {
             *address = resolve_address(address, base);
         }
         Ok(file)

@@ -1,12 +1,18 @@
 //! From a study file to a validated plan.
 //!
-//! [`StudyFile`] is what the user wrote, [`Study`] is that resolved against a dataset and the
-//! recipes' defaults, and [`RunSpec`] is all that a gang needs to carry out one run.
+//! [`StudyFile`] is what the user wrote, and [`Study`] is that resolved against a dataset and the
+//! recipes' defaults. Once the scans are surveyed, the [`plan`] settles the rest. [`RunSpec`] is all
+//! that a gang needs to carry out one run, and a [`Bundle`] all that is needed to apply its result.
 
 mod architecture;
+mod bundle;
 mod checks;
 mod file;
+mod fit;
+mod job;
 mod model;
+mod pipeline;
+pub mod plan;
 mod recipe;
 mod run;
 mod samples;
@@ -14,15 +20,20 @@ mod schedule;
 mod settings;
 mod settle;
 mod study;
+mod unet;
 
-pub use self::architecture::{Architecture, NetworkSpec, PatchMerging, Traits, UnetStage};
+pub use self::architecture::{Architecture, NetworkSpec, PatchMerging, Traits};
+pub use self::bundle::{Bundle, Member, Training};
 pub use self::file::StudyFile;
+pub use self::job::Job;
 pub use self::model::{Departure, Matched, Model, Part, Pretrained};
+pub use self::pipeline::{Inference, Pipeline};
 pub use self::recipe::Recipe;
-pub use self::run::{RunId, RunSpec};
+pub use self::run::{PreparedCase, RunId, RunSpec};
 pub use self::samples::{Budget, Samples};
 pub use self::settings::{
     Length, Optimiser, PatchSettings, Precision, Sampling, Schedule, Settings, SliceSettings,
 };
-pub use self::settle::{PlannedRun, Summaries};
+pub use self::settle::{PlannedRun, Settled, Surveys, SurveysByChannels};
 pub use self::study::Study;
+pub use self::unet::{Encoder, UnetStage};

@@ -29,6 +29,56 @@ pub struct Model {
     pub seeds: Vec<u64>,
     /// Steps between checkpoints; by default they follow the clock.
     pub checkpoint_every: Option<u64>,
+    #[serde(skip)]
+    pub(crate) wishes: Wishes,
+}
+
+/// What the study file says of a model, which is applied again once the plan's defaults are known.
+#[derive(Clone, Debug)]
+pub(crate) struct Wishes {
+    train: Keys,
+    own: Keys,
+    /// The recipe's, with stand-ins for what follows from the scans.
+    pub defaults: Settings,
+}
+
+impl Wishes {
+    /// The model's own value for a key, or else that of `[train]`.
+    pub fn get<T>(&self, key: impl Fn(&Keys) -> Option<T>) -> Option<T> {
+        key(&self.own).or_else(|| key(&self.train))
+    }
+
+    /// The checked settings, and the keys of `[train]` that do not apply to them.
+    pub fn apply(
+        &self,
+        mut settings: Settings,
+        dataset: &Dataset,
+    ) -> anyhow::Result<(Settings, Vec<&'static str>)> {
+        let unused = self.train.apply(&mut settings).context("[train]")?;
+        if let Some(key) = self.own.apply(&mut settings)?.first() {
+            bail!(
+                "{} under the {} recipe has no setting {key}",
+                settings.architecture,
+                settings.recipe
+            );
+        }
+        settings.channels = dataset.find_channels(&settings.channels)?;
+        if let Sampling::Slices(slices) = &mut settings.sampling {
+            let are_named = self.get(|keys| keys.prediction_planes.clone()).is_some();
+            if !are_named && !slices.planes.contains(&Plane::Axial) {
+                slices.prediction_planes = slices.planes.clone();
+            }
+            slices.planes.sort();
+            slices.prediction_planes.sort();
+        }
+        if let Sampling::Patches(patches) = &mut settings.sampling {
+            // A network that has learnt left from right must not be shown them swapped.
+            patches.mirroring =
+                self.get(|keys| keys.mirroring).unwrap_or(patches.mirroring && settings.flips);
+        }
+        settings.check()?;
+        Ok((settings, unused))
+    }
 }
 
 /// A setting whose value differs from a reference.
@@ -111,12 +161,11 @@ impl Model {
         let architecture = (own.architecture.or(train.architecture))
             .context("it needs an architecture, such as \"unet-2d\"")?;
         let traits = architecture.traits();
-        let advice = format!("set recipe = \"{}\"", Recipe::for_axes(traits.axes));
-        let recipe = (own.recipe.or(train.recipe).or(traits.recipe))
-            .with_context(|| format!("{architecture} needs a recipe; {advice}"))?;
+        let (recipe, fitting) =
+            (own.recipe.or(train.recipe).unwrap_or(traits.recipe), Recipe::for_axes(traits.axes));
         ensure!(
-            recipe.axes() == traits.axes,
-            "{architecture} is {}D, but the {recipe} recipe is not; {advice}",
+            [fitting, Recipe::Nnunet].contains(&recipe),
+            "{architecture} is {}D, but the {recipe} recipe is not; set recipe = \"{fitting}\" or \"nnunet\"",
             traits.axes
         );
         let name = own.name.clone().unwrap_or_else(|| architecture.to_string());
@@ -127,21 +176,8 @@ impl Model {
             dataset.default_channels.clone(),
             dataset.layout.default_planes(),
         );
-        let mut settings = defaults.clone();
-        let unused = train.apply(&mut settings).context("[train]")?;
-        if let Some(key) = own.apply(&mut settings)?.first() {
-            bail!("{architecture} under the {recipe} recipe has no setting {key}");
-        }
-        settings.channels = dataset.find_channels(&settings.channels)?;
-        if let Sampling::Slices(slices) = &mut settings.sampling {
-            let are_named = own.prediction_planes.is_some() || train.prediction_planes.is_some();
-            if !are_named && !slices.planes.contains(&Plane::Axial) {
-                slices.prediction_planes = slices.planes.clone();
-            }
-            slices.planes.sort();
-            slices.prediction_planes.sort();
-        }
-        settings.check()?;
+        let wishes = Wishes { train: train.clone(), own: own.clone(), defaults };
+        let (settings, unused) = wishes.apply(wishes.defaults.clone(), dataset)?;
 
         let seeds = own.seeds.clone().or(train.seeds.clone()).unwrap_or(vec![DEFAULT_SEED]);
         ensure!(is_set(&seeds), "seeds = {seeds:?}, but it must be one or more seeds, each once");
@@ -159,7 +195,10 @@ impl Model {
             digest: None,
             matched: Matched::default(),
         });
-        let departures = settings.departures_from(&defaults);
-        Ok((Self { name, settings, departures, pretrained, seeds, checkpoint_every }, unused))
+        let departures = settings.departures_from(&wishes.defaults);
+        Ok((
+            Self { name, settings, departures, pretrained, seeds, checkpoint_every, wishes },
+            unused,
+        ))
     }
 }

@@ -3,10 +3,11 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use willis_dataset::PreparedCase;
+use willis_dataset::{CaseSummary, Placement};
 use willis_random::Key;
+use willis_store::{Digest, Object};
 
-use crate::{NetworkSpec, Pretrained, Settings};
+use crate::{Pipeline, Pretrained, Settings};
 
 /// Names a run within its study.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -33,6 +34,19 @@ impl fmt::Display for RunId {
     }
 }
 
+/// A case as a run needs it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PreparedCase {
+    /// Its channels and classes in the store.
+    pub voxels: Object,
+    /// Where they lie in the scan.
+    pub placement: Placement,
+    /// The scan's size and labels.
+    pub summary: CaseSummary,
+    /// Of the mask's file, so that scoring can tell if it has changed.
+    pub mask_digest: Digest,
+}
+
 /// All that decides a run's result. Nothing in it depends on who computes the run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunSpec {
@@ -40,8 +54,8 @@ pub struct RunSpec {
     pub id: RunId,
     /// Its model's settings.
     pub settings: Settings,
-    /// Its network.
-    pub network: NetworkSpec,
+    /// Its network, and how that is applied.
+    pub pipeline: Pipeline,
     /// The weights that it starts from, unless they are random.
     pub pretrained: Option<Pretrained>,
     /// Updates in all.

@@ -2,12 +2,12 @@
 
 use anyhow::Context;
 use serde::Serialize;
-use willis_dataset::patches::{Patches, is_forced};
-use willis_dataset::slices::{self, Plane};
-use willis_dataset::{CaseSummary, CaseVoxels, Line, Sample};
+use willis_dataset::patches::{Chances, Motion, Patches, is_forced};
+use willis_dataset::slices::{self, Augmentation, Plane, Selection};
+use willis_dataset::{CaseSummary, CaseVoxels, Line, Sample, Scaling};
 use willis_random::Key;
 
-use crate::{Length, RunSpec, Sampling, Settings};
+use crate::{Length, PatchSettings, RunSpec, Sampling, Settings};
 
 /// Patches are drawn at random, so their epoch is nnU-Net's.
 const PATCH_STEPS_PER_EPOCH: u64 = 250;
@@ -34,7 +34,7 @@ impl Settings {
         let line = self.line(training, Key::new(0))?;
         let (training_slices, steps_per_epoch) = match self.sampling {
             Sampling::Slices(_) => (Some(line.item_count()), line.steps_per_round()),
-            Sampling::Cats(_) => (None, PATCH_STEPS_PER_EPOCH),
+            Sampling::Patches(_) => (None, PATCH_STEPS_PER_EPOCH),
         };
         let steps = match self.length {
             Length::Epochs(epochs) => epochs * steps_per_epoch,
@@ -51,18 +51,17 @@ impl Settings {
     fn line(&self, training: &[&CaseSummary], key: Key) -> anyhow::Result<Line<Item>> {
         let items = |case: usize, key| match &self.sampling {
             Sampling::Slices(slices) => {
-                slices.selection().slices(training[case], key).into_iter().map(Some).collect()
+                let selection = Selection {
+                    planes: slices.planes.clone(),
+                    empty_share: slices.empty_slices,
+                    max_components: (slices.max_components > 0).then_some(slices.max_components),
+                };
+                selection.slices(training[case], key).into_iter().map(Some).collect()
             }
-            Sampling::Cats(_) => vec![None],
+            Sampling::Patches(_) => vec![None],
         };
         Line::new(training.len(), items, self.batch, key)
             .context("empty_slices and max_components leave no slice to train on")
-    }
-
-    /// How a case is cut, if the recipe has patches. The spacing has been settled.
-    pub fn patches(&self, case: &CaseSummary) -> Option<Patches> {
-        let Sampling::Cats(patches) = &self.sampling else { return None };
-        Some(Patches::new(case, *patches.spacing.first_chunk()?, *self.size.first_chunk()?))
     }
 }
 
@@ -95,22 +94,68 @@ impl<'a> Samples<'a> {
         }
     }
 
+    /// Whether a slot's patch is centred on a labelled voxel, if its case has one.
+    pub fn is_forced(&self, step: u64, slot: usize) -> bool {
+        let Settings { sampling, batch, .. } = &self.run.settings;
+        matches!(sampling, Sampling::Patches(own) if is_forced(step, slot, *batch, own.foreground))
+    }
+
     /// Cuts the sample from the voxels of [`Self::case`].
     pub fn cut(&self, step: u64, slot: usize, voxels: &CaseVoxels) -> Sample {
-        let ((case, item), settings) = (self.line.draw(step, slot), &self.run.settings);
+        let ((_, item), RunSpec { settings, pipeline, .. }) =
+            (self.line.draw(step, slot), self.run);
+        let Settings { augment_probability: probability, rotation, flips, .. } = *settings;
         let key = self.run.id.key().named("augmentation").at(step).at(slot as u64);
         match &settings.sampling {
             Sampling::Slices(own) => {
                 let (plane, index) = item.expect("this recipe's items are slices");
                 let (slice, size) =
                     (plane.slice(voxels.shape(), index), [settings.size[0], settings.size[1]]);
-                slices::sample(voxels, slice, &own.augmentation().warp(key), size)
+                let augmentation = Augmentation {
+                    probability,
+                    rotation,
+                    scale: own.scale,
+                    shear: own.shear,
+                    translation: own.translation,
+                    flips,
+                };
+                slices::sample(voxels, slice, &augmentation.warp(key), size)
             }
-            Sampling::Cats(own) => {
-                let summary = &self.run.training[case].1.summary;
-                let patches = settings.patches(summary).expect("the spacing is settled");
-                let forced = is_forced(step, slot, settings.batch, own.foreground);
-                patches.cut(voxels, patches.choose(voxels, summary, forced, key))
+            Sampling::Patches(own) => {
+                let PatchSettings {
+                    noise,
+                    blur,
+                    brightness,
+                    contrast,
+                    low_resolution,
+                    inverted_gamma,
+                    gamma,
+                    ..
+                } = *own;
+                let scalings = &pipeline.preprocessing.scalings;
+                let patches = Patches {
+                    size: pipeline.network.extent(),
+                    motion: Motion {
+                        probability,
+                        rotation,
+                        field_of_view: own.field_of_view,
+                        flips,
+                    },
+                    chances: Chances {
+                        noise,
+                        blur,
+                        brightness,
+                        contrast,
+                        low_resolution,
+                        inverted_gamma,
+                        gamma,
+                    },
+                    masked: scalings
+                        .iter()
+                        .map(|&scaling| scaling == Scaling::ZScoreMasked)
+                        .collect(),
+                };
+                patches.sample(voxels, self.is_forced(step, slot), key)
             }
         }
     }

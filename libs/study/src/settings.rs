@@ -2,19 +2,20 @@
 
 use anyhow::bail;
 use serde::{Deserialize, Serialize};
-use willis_dataset::Normalisation;
-use willis_dataset::slices::{Augmentation, Plane, Selection};
+use willis_dataset::patches::WindowStyle;
+use willis_dataset::slices::Plane;
+use willis_dataset::{Interpolation, Normalisation};
 
-use crate::{Architecture, NetworkSpec, Part, PatchMerging, Recipe};
+use crate::{Architecture, Encoder, NetworkSpec, Part, PatchMerging, Recipe};
 
 /// Declares each setting once: as a field where it is resolved, and as an optional one of [`Keys`].
 macro_rules! settings {
     (
         every model { $($(#[doc = $doc:literal])+ $(#[alias = $alias:literal])? $name:ident: $type:ty,)+ }
-        some architectures { $($(#[doc = $option_doc:literal])+ $option:ident: $option_type:ty,)+ }
+        some models { $($(#[doc = $option_doc:literal])+ $option:ident: $option_type:ty,)+ }
         $(
             $(#[doc = $recipe_doc:literal])+
-            recipe $recipe:ident in $group:ident { $($(#[doc = $own_doc:literal])+ $own:ident: $own_type:ty,)+ }
+            sampling $recipe:ident in $group:ident { $($(#[doc = $own_doc:literal])+ $own:ident: $own_type:ty,)+ }
         )+
     ) => {
         /// All that decides what a model learns, with nothing left to a default.
@@ -22,6 +23,8 @@ macro_rules! settings {
         pub struct Settings {
             /// The network.
             pub architecture: Architecture,
+            /// Where the defaults came from.
+            pub recipe: Recipe,
             /// How long it trains.
             #[serde(flatten)]
             pub length: Length,
@@ -38,9 +41,9 @@ macro_rules! settings {
             pub sampling: Sampling,
         }
 
-        /// A recipe, with the settings that it alone has.
+        /// A kind of sample, with the settings that it alone has.
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-        #[serde(tag = "recipe", rename_all = "kebab-case")]
+        #[serde(untagged)]
         pub enum Sampling {
             $($(#[doc = $recipe_doc])+ $recipe($group),)+
         }
@@ -79,8 +82,8 @@ macro_rules! settings {
                 $(if let Some(value) = &self.$name {
                     settings.$name.clone_from(value);
                 })+
-                $(match (self.$option, &mut settings.$option) {
-                    (Some(value), Some(setting)) => *setting = value,
+                $(match (&self.$option, &mut settings.$option) {
+                    (Some(value), Some(setting)) => setting.clone_from(value),
                     (Some(_), None) => unused.push(stringify!($option)),
                     (None, _) => {}
                 })+
@@ -108,6 +111,12 @@ settings! {
         /// How each channel of each volume is scaled.
         #[alias = "normalization"]
         normalisation: Normalisation,
+        /// The chance of each spatial augmentation but the mirroring of patches.
+        augment_probability: f64,
+        /// The largest angle either way, in degrees.
+        rotation: f64,
+        /// Whether samples may be mirrored.
+        flips: bool,
         /// The weight of the Dice loss.
         dice_weight: f64,
         /// The weight of the cross-entropy.
@@ -116,6 +125,8 @@ settings! {
         batch_dice: bool,
         /// Whether its denominator squares the probabilities.
         squared_dice: bool,
+        /// Whether the background is one of its classes.
+        dice_background: bool,
         /// The update rule.
         #[alias = "optimizer"]
         optimiser: Optimiser,
@@ -138,17 +149,27 @@ settings! {
         /// Steps between the validations that choose the weights to keep; 0 keeps the last. They
         /// take place only where a separate test set is scored.
         validate_every: u64,
+        /// Whether other folds' predictions choose components to remove.
+        post_processing: bool,
     }
-    some architectures {
+    some models {
         /// The consecutive slots that batch norms take their statistics over.
         norm_group: usize,
         /// Whether coarser heads are trained too.
         deep_supervision: bool,
         /// Which voxels patch merging takes.
         patch_merging: PatchMerging,
+        /// What a U-Net's encoder is made of.
+        encoder: Encoder,
+        /// The memory that the plan's patch and batch are meant for.
+        gpu_memory_gb: f64,
+        /// Of each stage of a planned U-Net.
+        kernels: Vec<Vec<usize>>,
+        /// Likewise.
+        strides: Vec<Vec<usize>>,
     }
     /// Whole resized slices.
-    recipe Slices in SliceSettings {
+    sampling Slices in SliceSettings {
         /// The planes that are trained on.
         planes: Vec<Plane>,
         /// The planes whose probabilities are averaged to predict.
@@ -157,26 +178,45 @@ settings! {
         empty_slices: f64,
         /// Slices whose mask has more separate pieces are not trained on; 0 for no limit.
         max_components: usize,
-        /// See [`Augmentation::probability`].
-        augment_probability: f64,
-        /// See [`Augmentation::rotation`].
-        rotation: f64,
-        /// See [`Augmentation::scale`].
+        /// See [`willis_dataset::slices::Augmentation::scale`].
         scale: [f64; 2],
-        /// See [`Augmentation::shear`].
+        /// See [`willis_dataset::slices::Augmentation::shear`].
         shear: f64,
-        /// See [`Augmentation::translation`].
+        /// See [`willis_dataset::slices::Augmentation::translation`].
         translation: f64,
-        /// See [`Augmentation::flips`].
-        flips: bool,
     }
-    /// 3D patches at a common spacing.
-    recipe Cats in PatchSettings {
-        /// Millimetres to the right, to the front and upwards. Empty until it is settled as the
-        /// dataset's median.
+    /// Patches at a common spacing.
+    sampling Patches in PatchSettings {
+        /// The plane that each axis of a volume crosses. A 2D patch lies in the first.
+        axes: [Plane; 3],
+        /// Millimetres along a patch's axes. Empty until the scans have been surveyed.
         spacing: Vec<f64>,
+        /// Whether the zeros around the anatomy are cut off.
+        crop: bool,
+        /// How the spacing is reached.
+        interpolation: Interpolation,
         /// The share of patches that are centred on a labelled voxel.
         foreground: f64,
+        /// The smallest and largest span of a scaled patch, in multiples of its size.
+        field_of_view: [f64; 2],
+        /// See [`willis_dataset::patches::Chances::noise`].
+        noise: f64,
+        /// See [`willis_dataset::patches::Chances::blur`].
+        blur: f64,
+        /// See [`willis_dataset::patches::Chances::brightness`].
+        brightness: f64,
+        /// See [`willis_dataset::patches::Chances::contrast`].
+        contrast: f64,
+        /// See [`willis_dataset::patches::Chances::low_resolution`].
+        low_resolution: f64,
+        /// See [`willis_dataset::patches::Chances::inverted_gamma`].
+        inverted_gamma: f64,
+        /// See [`willis_dataset::patches::Chances::gamma`].
+        gamma: f64,
+        /// How prediction places and weighs its windows.
+        windows: WindowStyle,
+        /// Whether it averages over every mirroring of a window.
+        mirroring: bool,
         /// The share of their side that neighbouring windows have in common, in prediction.
         overlap: f64,
     }
@@ -249,38 +289,26 @@ impl Keys {
 }
 
 impl Settings {
-    /// The network for a dataset with this many labels besides the background.
-    pub fn network(&self, labels: usize) -> NetworkSpec {
+    /// The network with this many outputs.
+    pub fn network(&self, outputs: usize) -> NetworkSpec {
+        let (encoder, width) = (self.encoder.unwrap_or_default(), self.width);
+        let unet_stages = match (&self.kernels, &self.strides) {
+            (Some(kernels), Some(strides)) => encoder.stages(width, kernels, strides),
+            _ if self.architecture.is_unet() => encoder.isotropic_stages(width, &self.size),
+            _ => Vec::new(),
+        };
         NetworkSpec {
-            width: self.width,
+            width,
             deep_supervision: self.deep_supervision.unwrap_or(false),
             patch_merging: self.patch_merging.unwrap_or_default(),
-            ..NetworkSpec::new(self.architecture, &self.size, self.channels.len(), labels + 1)
+            encoder,
+            unet_stages,
+            ..NetworkSpec::new(self.architecture, &self.size, self.channels.len(), outputs)
         }
     }
 
     /// The consecutive slots that must stay with one worker.
     pub fn slot_group(&self) -> usize {
         self.norm_group.unwrap_or(1).min(self.batch)
-    }
-}
-
-impl SliceSettings {
-    pub(crate) fn selection(&self) -> Selection {
-        let max_components = (self.max_components > 0).then_some(self.max_components);
-        Selection { planes: self.planes.clone(), empty_share: self.empty_slices, max_components }
-    }
-
-    pub(crate) fn augmentation(&self) -> Augmentation {
-        let Self {
-            augment_probability: probability,
-            rotation,
-            scale,
-            shear,
-            translation,
-            flips,
-            ..
-        } = *self;
-        Augmentation { probability, rotation, scale, shear, translation, flips }
     }
 }

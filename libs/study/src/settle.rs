@@ -1,19 +1,27 @@
 //! What can only be decided once the scans have been read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use serde::Serialize;
-use willis_dataset::{CaseSummary, inspect};
+use willis_dataset::{Dataset, Survey, inspect};
 
 use crate::samples::Budget;
-use crate::{RunId, Sampling, Settings, Study};
-
-/// Prediction keeps a value for each class of each voxel of a resampled case: at most 8 GiB.
-const MAX_RESAMPLED_VALUES: f64 = (1u64 << 31) as f64;
+use crate::{Model, Pipeline, RunId, Study};
 
 /// By case id.
-pub type Summaries<'a> = BTreeMap<&'a str, &'a CaseSummary>;
+pub type Surveys = BTreeMap<String, Survey>;
+/// A dataset's surveys for each of [`Study::channel_lists`].
+pub type SurveysByChannels = BTreeMap<Vec<String>, Surveys>;
+
+/// A study with nothing left to decide.
+#[derive(Clone, Debug)]
+pub struct Settled {
+    /// By model name.
+    pub pipelines: BTreeMap<String, Pipeline>,
+    /// In the order of [`Study::runs`].
+    pub runs: Vec<PlannedRun>,
+}
 
 /// One run of a study, before it starts.
 #[derive(Clone, Debug, Serialize)]
@@ -31,19 +39,35 @@ pub struct PlannedRun {
 }
 
 impl Study {
-    /// Fills in the defaults that depend on the data, and plans each of [`Self::runs`].
-    pub fn settle<'a>(
+    /// The distinct inputs of the models.
+    pub fn channel_lists(&self) -> BTreeSet<Vec<String>> {
+        self.models.iter().map(|model| model.settings.channels.clone()).collect()
+    }
+
+    /// Fills in the defaults that depend on the data, and plans each run. `test` are the surveys of
+    /// the test set, if there is one.
+    pub fn settle(
         &mut self,
-        summaries: impl Fn(&Settings) -> Summaries<'a>,
-    ) -> anyhow::Result<Vec<PlannedRun>> {
+        data: &SurveysByChannels,
+        test: &SurveysByChannels,
+    ) -> anyhow::Result<Settled> {
+        // As in nnU-Net, one plan serves all folds. No test case has a say in it.
+        let known: BTreeSet<_> =
+            self.folds.iter().flat_map(|fold| fold.train.iter().chain(&fold.val)).collect();
+        let mut pipelines = BTreeMap::new();
         for model in &mut self.models {
-            let cases = summaries(&model.settings);
-            settle_spacing(&mut model.settings, &cases, self.dataset.labels.len() + 1)
-                .with_context(|| model.name.clone())?;
+            let cases = &data[&model.settings.channels];
+            let known: Vec<_> = known.iter().map(|&id| &cases[id]).collect();
+            let pipeline =
+                model.fit(&self.dataset, &known, cases).with_context(|| model.name.clone())?;
+            pipelines.insert(model.name.clone(), pipeline);
         }
-        let plan = |(id, model): (RunId, &crate::Model)| {
-            let (cases, fold) = (summaries(&model.settings), &self.folds[id.fold]);
-            let training: Vec<_> = fold.train.iter().map(|case| cases[case.as_str()]).collect();
+        for (channels, cases) in data {
+            self.check_for_copies(cases, test.get(channels).unwrap_or(&Surveys::new()))?;
+        }
+        let plan = |(id, model): (RunId, &Model)| {
+            let (cases, fold) = (&data[&model.settings.channels], &self.folds[id.fold]);
+            let training: Vec<_> = fold.train.iter().map(|case| &cases[case].summary).collect();
             let budget = model.settings.budget(&training).with_context(|| id.to_string())?;
             Ok(PlannedRun {
                 id,
@@ -52,52 +76,47 @@ impl Study {
                 budget,
             })
         };
-        self.runs().map(plan).collect()
+        Ok(Settled { pipelines, runs: self.runs().map(plan).collect::<anyhow::Result<_>>()? })
+    }
+
+    /// Refuses a scan that is scored and, under any name, also learnt from.
+    fn check_for_copies(&self, cases: &Surveys, test: &Surveys) -> anyhow::Result<()> {
+        for &index in &self.folds_to_run {
+            let fold = &self.folds[index];
+            let learnt = fold.train.iter().chain(fold.for_selection());
+            let seen: HashMap<_, _> = learnt.map(|id| (&cases[id].scan_digest, id)).collect();
+            let copy_of = |(id, case): (_, &Survey)| Some((id, seen.get(&case.scan_digest)?));
+            if let Some((id, copy)) =
+                fold.scored().iter().map(|id| (id, &cases[id])).find_map(copy_of)
+            {
+                bail!(
+                    "{id} and {copy} are the same scan, on both sides of fold {index}; name one in [data] exclude"
+                );
+            }
+            if let Some((id, copy)) = test.iter().find_map(copy_of) {
+                bail!(
+                    "{id} of [data] test and {copy} of [data] path are the same scan; name one in [data] exclude"
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Reads and checks every case and settles the study, without writing anything.
-    pub async fn preview(&mut self) -> anyhow::Result<Vec<PlannedRun>> {
-        let mut by_channels = BTreeMap::new();
-        for channels in self.models.iter().map(|model| &model.settings.channels) {
-            if !by_channels.contains_key(channels) {
-                let inspection = inspect(&self.dataset, channels).await;
+    pub async fn preview(&mut self) -> anyhow::Result<Settled> {
+        let survey = async |dataset: Option<&Dataset>| {
+            let mut surveys = SurveysByChannels::new();
+            for (dataset, channels) in dataset.into_iter().cycle().zip(self.channel_lists()) {
+                let inspection = inspect(dataset, &dataset.find_channels(&channels)?).await;
                 inspection.problems.into_result().map_err(Self::unusable)?;
-                by_channels.insert(channels.clone(), inspection.cases);
+                surveys.insert(
+                    channels,
+                    inspection.cases.into_iter().map(|(case, own)| (case.id, own)).collect(),
+                );
             }
-        }
-        self.settle(|settings| {
-            by_channels[&settings.channels]
-                .iter()
-                .map(|(case, summary)| (&*case.id, summary))
-                .collect()
-        })
-    }
-}
-
-fn settle_spacing(
-    settings: &mut Settings,
-    cases: &Summaries,
-    classes: usize,
-) -> anyhow::Result<()> {
-    let Sampling::Cats(patches) = &mut settings.sampling else { return Ok(()) };
-    if patches.spacing.is_empty() {
-        let median = |axis: usize| {
-            let mut sides: Vec<_> =
-                cases.values().map(|case| case.canonical_spacing[axis]).collect();
-            sides.sort_by(f32::total_cmp);
-            // To a tenth of a micrometre, which hides the header's rounding.
-            (f64::from(sides[sides.len() / 2]) * 1e4).round().max(1.0) / 1e4
+            anyhow::Ok(surveys)
         };
-        patches.spacing = (0..3).map(median).collect();
+        let (data, test) = (survey(Some(&self.dataset)).await?, survey(self.test.as_ref()).await?);
+        self.settle(&data, &test)
     }
-    let spacing = patches.spacing.clone();
-    for (id, case) in cases {
-        let shape = settings.patches(case).expect("the recipe has patches").shape;
-        ensure!(
-            shape.iter().map(|&side| side as f64).product::<f64>() * classes as f64
-                <= MAX_RESAMPLED_VALUES,
-            "spacing = {spacing:?} mm makes {id} {shape:?} voxels of {classes} classes; the limit is {MAX_RESAMPLED_VALUES} values"
-        );
-    }
-    Ok(())
 }

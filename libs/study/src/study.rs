@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, bail, ensure};
+use willis_dataset::Dataset;
 use willis_dataset::split::{self, Fold};
-use willis_dataset::{Dataset, Label};
+use willis_imaging::Label;
 
 use crate::checks::is_set;
-use crate::file::Split;
+use crate::file::{Folds, Split};
 use crate::{Model, RunId, StudyFile};
 
 const DEFAULT_FOLDS: usize = 5;
@@ -21,6 +22,8 @@ pub struct Study {
     pub name: String,
     /// Without the excluded cases.
     pub dataset: Dataset,
+    /// The held-out cases that each model's folds are scored on together.
+    pub test: Option<Dataset>,
     /// Those of the dataset's labels that are scored. All are trained on.
     pub scored_labels: Vec<Label>,
     /// The whole split.
@@ -36,7 +39,18 @@ impl Study {
     pub async fn resolve(file: &StudyFile) -> anyhow::Result<Self> {
         check_name(&file.name)?;
         let mut dataset = Dataset::open(&file.data.path).await.context("[data] path")?;
-        let excluded = dataset.exclude(&file.data.exclude).context("[data] exclude")?;
+        let mut test = match &file.data.test {
+            Some(address) => Some(Dataset::open(address).await.context("[data] test")?),
+            None => None,
+        };
+        let mut names = file.data.exclude.clone();
+        if let Some(test) = &mut test {
+            let own: Vec<_> =
+                names.iter().filter(|name| !test.ids_named(name).is_empty()).cloned().collect();
+            test.exclude(&own)?;
+            names.retain(|name| !own.contains(name) || !dataset.ids_named(name).is_empty());
+        }
+        let excluded = dataset.exclude(&names).context("[data] exclude")?;
         if let Some(channels) = &file.data.channels {
             dataset.default_channels =
                 dataset.find_channels(channels).context("[data] channels")?;
@@ -45,10 +59,15 @@ impl Study {
         dataset.layout_problems().into_result().map_err(Self::unusable)?;
         let models = resolve_models(file, &dataset)?;
 
-        let mut scored_labels = dataset.labels.clone();
+        ensure!(!dataset.cases.is_empty(), "[data] path: {} has no labelled cases", dataset.folder);
+        if let Some(test) = &test {
+            check_test_set(test, &dataset, &models).context("[data] test")?;
+        }
+
+        let mut scored_labels = dataset.labelling.labels.clone();
         if let Some(values) = &file.score.labels {
             scored_labels.retain(|label| values.contains(&label.value));
-            let known = dataset.label_values();
+            let known: Vec<_> = dataset.labelling.labels.iter().map(|label| label.value).collect();
             ensure!(
                 is_set(values) && values.len() == scored_labels.len(),
                 "[score] labels = {values:?}, but it must be some of {known:?}"
@@ -72,7 +91,15 @@ impl Study {
         }
         let runs = folds_to_run.len() * models.iter().map(|model| model.seeds.len()).sum::<usize>();
         ensure!(runs <= MAX_RUNS, "it has {runs} runs; the limit is {MAX_RUNS}");
-        Ok(Self { name: file.name.clone(), dataset, scored_labels, folds, folds_to_run, models })
+        Ok(Self {
+            name: file.name.clone(),
+            dataset,
+            test,
+            scored_labels,
+            folds,
+            folds_to_run,
+            models,
+        })
     }
 
     /// Every run with its model, by model, fold and seed.
@@ -120,13 +147,39 @@ fn resolve_models(file: &StudyFile, dataset: &Dataset) -> anyhow::Result<Vec<Mod
     Ok(models)
 }
 
+fn check_test_set(test: &Dataset, dataset: &Dataset, models: &[Model]) -> anyhow::Result<()> {
+    test.layout_problems().into_result().map_err(Study::unusable)?;
+    ensure!(
+        !test.cases.is_empty(),
+        "{} has no labelled cases; `willis predict` takes scans without masks",
+        test.folder
+    );
+    let (own, trained) = (test.labelling.values(), dataset.labelling.values());
+    ensure!(own == trained, "its labels are {own:?}, but those of [data] path {trained:?}");
+    if let Some(case) = test.cases.iter().find(|case| !dataset.ids_named(&case.subject).is_empty())
+    {
+        tracing::warn!(
+            "[data] test and [data] path both have a subject {}; if that is one person, exclude it",
+            case.subject
+        );
+    }
+    models.iter().try_for_each(|model| test.find_channels(&model.settings.channels).map(drop))
+}
+
 async fn read_split(
     split: &Split,
     dataset: &Dataset,
     excluded: &BTreeSet<String>,
 ) -> anyhow::Result<Vec<Fold>> {
-    match (split.folds, split.counts, &split.file) {
-        (folds, None, None) => split::by_subject(&dataset.cases, folds.unwrap_or(DEFAULT_FOLDS)),
+    let is_silent = split.folds.is_none() && split.counts.is_none();
+    match (
+        split.folds,
+        split.counts,
+        split.file.as_ref().or(dataset.split_file.as_ref().filter(|_| is_silent)),
+    ) {
+        (None, None, None) => split::by_subject(&dataset.cases, DEFAULT_FOLDS),
+        (Some(Folds::Count(count)), None, None) => split::by_subject(&dataset.cases, count),
+        (Some(Folds::All), None, None) => Ok(vec![split::all(&dataset.cases)]),
         (None, Some(counts), None) => Ok(vec![split::by_counts(&dataset.cases, counts)?]),
         (None, None, Some(address)) => {
             let json = willis_store::read_file(address).await?;

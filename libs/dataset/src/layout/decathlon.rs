@@ -5,15 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, ensure};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use willis_imaging::nifti_stem;
+use willis_imaging::{Label, Labelling, MAX_LABELS, nifti_stem};
 use willis_store::Folder;
 
-use super::{Case, Dataset, Incomplete, Label, Layout};
+use super::{Case, Dataset, Incomplete, Layout};
 use crate::{Problem, Source};
-
-pub(super) const DESCRIPTION: &str = "dataset.json";
-/// Prepared cases keep a class in one byte.
-const MAX_LABELS: usize = u8::MAX as usize;
 
 #[derive(Deserialize)]
 struct Description {
@@ -33,14 +29,11 @@ struct Pair {
 
 /// `names` is sorted.
 pub(super) fn recognise(folder: &Folder, json: &[u8], names: &[&str]) -> anyhow::Result<Dataset> {
-    let is_nnunets = crate::parse_json::<serde_json::Value>(json)
-        .is_ok_and(|json| json.get("channel_names").is_some());
-    ensure!(!is_nnunets, "it describes an nnU-Net raw dataset, and that layout cannot be read");
     let description: Description = crate::parse_json(json)
         .context("not a Decathlon description with \"modality\", \"labels\" and \"training\"")?;
     let labels: Vec<_> = (description.labels.into_iter())
         .filter(|&(value, _)| value != 0)
-        .map(|(value, name)| Label { value, name })
+        .map(|(value, name)| Label::new(value, name))
         .collect();
     ensure!(
         (1..=MAX_LABELS).contains(&labels.len()),
@@ -87,7 +80,8 @@ pub(super) fn recognise(folder: &Folder, json: &[u8], names: &[&str]) -> anyhow:
         layout: Layout::Decathlon,
         default_channels: channels.clone(),
         channels,
-        labels,
+        labelling: Labelling { labels, ignore: None },
+        split_file: None,
         cases,
         incomplete,
         unlabelled: description.test.len(),
@@ -96,7 +90,7 @@ pub(super) fn recognise(folder: &Folder, json: &[u8], names: &[&str]) -> anyhow:
 }
 
 /// Copies in use write `./imagesTr/a.nii.gz`, `/imagesTr/a.nii.gz` or `.\imagesTr\a.nii.gz`.
-fn relative(path: &str) -> String {
+pub(super) fn relative(path: &str) -> String {
     let parts = path.split(['/', '\\']).filter(|part| !matches!(*part, "" | "."));
     parts.collect::<Vec<_>>().join("/")
 }

@@ -2,6 +2,7 @@
 
 mod decathlon;
 mod named;
+mod nnunet;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -9,14 +10,21 @@ use std::str::FromStr;
 
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
+use willis_imaging::{Connectivity, Labelling};
 use willis_store::Folder;
 
+pub(crate) use self::nnunet::split_number;
+pub use self::nnunet::{Description, Reader};
 use crate::slices::Plane;
 use crate::{CaseFiles, Problem, Problems, Source};
 
 /// A run's assignment lists its cases, and a worker maps each into memory; Linux allows a
 /// process 65,530 mappings by default.
 const MAX_CASES: usize = 50_000;
+const DESCRIPTION: &str = "dataset.json";
+/// The ends of the names of nnU-Net's folders, such as `imagesTr`.
+const TRAINING_PART: &str = "Tr";
+const TEST_PART: &str = "Ts";
 
 /// How a public dataset arranges its files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +38,8 @@ pub enum Layout {
     Decathlon,
     /// CrossMoDA 2021.
     Crossmoda,
+    /// A folder of `nnUNet_raw`.
+    Nnunet,
 }
 
 impl Layout {
@@ -37,8 +47,18 @@ impl Layout {
     pub fn default_planes(self) -> Vec<Plane> {
         match self {
             Self::Isles => Plane::ALL.into(),
-            Self::Atlas | Self::Decathlon | Self::Crossmoda => vec![Plane::Axial],
+            _ => vec![Plane::Axial],
         }
+    }
+
+    /// What makes one lesion in this dataset's own challenge.
+    pub fn connectivity(self) -> Connectivity {
+        if self == Self::Atlas { Connectivity::Faces } else { Connectivity::Corners }
+    }
+
+    /// Whether files tell channels apart by number, not by name.
+    pub fn numbers_channels(self) -> bool {
+        matches!(self, Self::Decathlon | Self::Nnunet)
     }
 }
 
@@ -54,15 +74,6 @@ impl fmt::Display for Layout {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(formatter)
     }
-}
-
-/// A structure that masks mark.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Label {
-    /// Its value in masks; never 0.
-    pub value: u16,
-    /// The dataset's name for it.
-    pub name: String,
 }
 
 /// One scan with its mask. File names are relative to the dataset's folder.
@@ -97,11 +108,13 @@ pub struct Dataset {
     pub channels: Vec<String>,
     /// Those that are used unless a study names others.
     pub default_channels: Vec<String>,
-    /// Ascending by value. Class `n` of a network is label `n - 1` of this list.
-    pub labels: Vec<Label>,
+    /// What its masks hold.
+    pub labelling: Labelling,
     /// The labelled cases, sorted by id.
     pub cases: Vec<Case>,
     incomplete: Vec<Incomplete>,
+    /// The file of the split that comes with it.
+    pub split_file: Option<String>,
     /// Scans of a test set, which have no masks and are left out.
     pub unlabelled: usize,
     /// Files like macOS's `._scan.nii.gz`, which are left out.
@@ -114,17 +127,21 @@ pub fn is_hidden(name: &str) -> bool {
 }
 
 impl Dataset {
-    /// Lists a folder or bucket and recognises its layout.
+    /// Lists a folder or bucket and recognises its layout. The `imagesTs` folder of an nnU-Net raw
+    /// dataset stands for its test cases, whose masks are in `labelsTs`.
     pub async fn open(address: &str) -> anyhow::Result<Self> {
-        let folder = Folder::open(address)?;
+        let (folder, part) = match Folder::open(address)?.to_string().strip_suffix("/imagesTs") {
+            Some(parent) => (Folder::open(parent)?, TEST_PART),
+            None => (Folder::open(address)?, TRAINING_PART),
+        };
         let files = folder.list("").await?;
         ensure!(!files.is_empty(), "{folder} does not exist or holds no files");
-        Self::recognise(&folder, &files).await?.with_context(|| {
+        Self::recognise_part(&folder, &files, part).await?.with_context(|| {
             let hint = match files.iter().find(|name| name.ends_with("/dataset.json")) {
                 Some(nested) => format!("did you mean the folder of {}?", folder.address(nested)),
                 None => "expected ISLES 2022 (sub-*_dwi.nii.gz and sub-*_msk.nii.gz), ATLAS v2.0 \
                          (sub-*_T1w.nii.gz and sub-*_mask.nii.gz), CrossMoDA (*_ceT1.nii.gz and *_Label.nii.gz) \
-                         or a Decathlon task (dataset.json)"
+                         or a Decathlon task or nnU-Net raw dataset (dataset.json)"
                     .into(),
             };
             format!("{folder} is not a dataset in a known layout; {hint}")
@@ -133,16 +150,31 @@ impl Dataset {
 
     /// As [`Self::open`], given the folder's listing; `None` if it is in no known layout.
     pub async fn recognise(folder: &Folder, files: &[String]) -> anyhow::Result<Option<Self>> {
+        Self::recognise_part(folder, files, TRAINING_PART).await
+    }
+
+    async fn recognise_part(
+        folder: &Folder,
+        files: &[String],
+        part: &str,
+    ) -> anyhow::Result<Option<Self>> {
         let visible: Vec<&str> =
             files.iter().map(String::as_str).filter(|name| !is_hidden(name)).collect();
-        let found = if visible.contains(&decathlon::DESCRIPTION) {
-            let description = folder.read(decathlon::DESCRIPTION).await?;
-            let dataset = decathlon::recognise(folder, &description, &visible);
-            Some(dataset.with_context(|| folder.address(decathlon::DESCRIPTION))?)
+        let found = if visible.contains(&DESCRIPTION) {
+            let json = folder.read(DESCRIPTION).await?;
+            let dataset = match nnunet::describes(&json) {
+                true => nnunet::recognise(folder, &json, &visible, part),
+                false => decathlon::recognise(folder, &json, &visible),
+            };
+            Some(dataset.with_context(|| folder.address(DESCRIPTION))?)
         } else {
             named::recognise(folder, &visible)
         };
         let Some(mut dataset) = found else { return Ok(None) };
+        ensure!(
+            part == TRAINING_PART || dataset.layout == Layout::Nnunet,
+            "{folder}/imagesTs has no masks; only an nnU-Net raw dataset can have them, in labelsTs"
+        );
         let count = dataset.cases.len();
         ensure!(count <= MAX_CASES, "{folder} has {count} cases; the limit is {MAX_CASES}");
         dataset.cases.sort_by(|a, b| a.id.cmp(&b.id));
@@ -156,15 +188,22 @@ impl Dataset {
         Some(&self.cases[index])
     }
 
+    /// The ids of the case with this name, or of this subject's cases, complete or not.
+    pub fn ids_named(&self, name: &str) -> Vec<String> {
+        let complete = self.cases.iter().map(|case| (&case.id, &case.subject));
+        let all = complete.chain(self.incomplete.iter().map(|case| (&case.id, &case.subject)));
+        all.filter(|&(id, subject)| id == name || subject == name)
+            .map(|(id, _)| id.clone())
+            .collect()
+    }
+
     /// Leaves out the named cases or subjects, with their problems. Returns the cases' ids.
     pub fn exclude(&mut self, names: &[String]) -> anyhow::Result<BTreeSet<String>> {
         let mut excluded = BTreeSet::new();
         for name in names {
-            let complete = self.cases.iter().map(|case| (&case.id, &case.subject));
-            let all = complete.chain(self.incomplete.iter().map(|case| (&case.id, &case.subject)));
-            let ids: Vec<_> = all.filter(|&(id, subject)| id == name || subject == name).collect();
+            let ids = self.ids_named(name);
             ensure!(!ids.is_empty(), "{} has no case or subject {name:?}", self.folder);
-            excluded.extend(ids.into_iter().map(|(id, _)| id.clone()));
+            excluded.extend(ids);
         }
         self.cases.retain(|case| !excluded.contains(&case.id));
         self.incomplete.retain(|case| !excluded.contains(&case.id));
@@ -195,17 +234,12 @@ impl Dataset {
         Ok(CaseFiles {
             images: channels.iter().map(source).collect::<Result<_, _>>()?,
             mask: case.mask.clone(),
-            labels: self.label_values(),
+            labelling: self.labelling.clone(),
         })
     }
 
     /// The problems that show without reading any scan.
     pub fn layout_problems(&self) -> Problems {
         Problems(self.incomplete.iter().map(|case| case.problem.clone()).collect())
-    }
-
-    /// The labels' values, ascending.
-    pub fn label_values(&self) -> Vec<u16> {
-        self.labels.iter().map(|label| label.value).collect()
     }
 }

@@ -3,10 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use willis_imaging::nifti_stem;
+use willis_imaging::{Labelling, nifti_stem};
 use willis_store::Folder;
 
-use super::{Case, Dataset, Incomplete, Label, Layout};
+use super::{Case, Dataset, Incomplete, Layout};
 use crate::{Problem, Source};
 
 struct Convention {
@@ -86,10 +86,8 @@ pub(super) fn recognise(folder: &Folder, names: &[&str]) -> Option<Dataset> {
         layout: convention.layout,
         default_channels: channels[..1].into(),
         channels,
-        labels: (1..)
-            .zip(convention.labels)
-            .map(|(value, &name)| Label { value, name: name.into() })
-            .collect(),
+        labelling: Labelling::numbered(convention.labels),
+        split_file: None,
         cases: Vec::new(),
         incomplete: Vec::new(),
         unlabelled: 0,

@@ -1,7 +1,9 @@
-//! One synthetic head: folded cortex, white matter, two ventricles and up to five lesions.
+//! One synthetic head: folded cortex, white matter, two ventricles and lesions.
 
 use willis_imaging::{Geometry, Grid};
 use willis_random::{Key, Stream};
+
+use super::Lesions;
 
 /// Millimetres that the volume spans, whatever its shape.
 const FIELD_OF_VIEW: [f64; 3] = [168.0, 192.0, 144.0];
@@ -70,7 +72,7 @@ pub(super) struct Brain {
 }
 
 impl Brain {
-    pub fn grow(shape: [usize; 3], key: Key) -> Self {
+    pub fn grow(shape: [usize; 3], lesions: Lesions, key: Key) -> Self {
         let stream = &mut key.named("anatomy").stream();
         let blob = |stream: &mut Stream, centre, radii: [f64; 3], spread: f64, roughness| Blob {
             centre,
@@ -82,11 +84,18 @@ impl Brain {
         let white = blob(stream, [0.0; 3], head.radii.map(|radius| 0.78 * radius), 0.0, 0.12);
         let ventricles =
             [-11.0, 11.0].map(|x| blob(stream, [x, -4.0, 6.0], [7.0, 28.0, 11.0], 0.25, 0.1));
-        // One infarct of a territory, and up to four small embolic ones.
-        let lesions: Vec<_> = (0..1 + stream.below(5))
+        let count = match lesions {
+            Lesions::Mixed => 1 + stream.below(5),
+            Lesions::Embolic if stream.chance(0.2) => 0,
+            Lesions::Embolic => 1 + stream.below(12),
+        };
+        let lesions: Vec<_> = (0..count)
             .map(|index| {
-                let radius =
-                    if index == 0 { stream.between(12.0, 30.0) } else { stream.between(4.0, 10.0) };
+                let radius = match (lesions, index) {
+                    (Lesions::Mixed, 0) => stream.between(12.0, 30.0),
+                    (Lesions::Mixed, _) => stream.between(4.0, 10.0),
+                    (Lesions::Embolic, _) => stream.between(2.0, 5.0),
+                };
                 let centre = head.radii.map(|extent| extent * stream.between(-0.48, 0.48));
                 blob(stream, centre, [radius; 3], 0.25, 0.2)
             })

@@ -2,8 +2,11 @@
 
 mod brain;
 
+use std::str::FromStr;
+
 use anyhow::{bail, ensure};
 use futures::{StreamExt, TryStreamExt};
+use serde::Deserialize;
 use serde_json::json;
 use willis_random::Key;
 use willis_store::Folder;
@@ -24,8 +27,28 @@ pub struct Phantoms {
     pub cases: usize,
     /// Voxels from right to left, back to front and bottom to top.
     pub shape: [usize; 3],
+    /// What the subjects suffer from.
+    pub lesions: Lesions,
     /// Chooses the anatomy, the lesions and the noise.
     pub seed: u64,
+}
+
+/// A pattern of lesions.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Lesions {
+    /// One infarct of a territory, and up to four small ones.
+    Mixed,
+    /// Up to twelve, 4 to 10 mm across. A fifth of the subjects have none.
+    Embolic,
+}
+
+impl FromStr for Lesions {
+    type Err = serde::de::value::Error;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(serde::de::value::StrDeserializer::new(name))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -73,8 +96,8 @@ impl Phantoms {
 
     async fn write_case(self, folder: &Folder, number: usize) -> anyhow::Result<()> {
         let files = compute(move || {
-            let brain =
-                Brain::grow(self.shape, Key::new(self.seed).named("phantom").at(number as u64));
+            let key = Key::new(self.seed).named("phantom").at(number as u64);
+            let brain = Brain::grow(self.shape, self.lesions, key);
             let encode = |(name, content)| {
                 let bytes = match content {
                     Content::Image(contrast) => brain.geometry.encode(&brain.image(contrast)),
@@ -128,28 +151,41 @@ impl Phantoms {
                 (format!("imagesTr/phantom_{number:04}.nii.gz"), Content::Image(Contrast::Flair)),
                 (format!("labelsTr/phantom_{number:04}.nii.gz"), Content::RimAndCoreMask),
             ],
+            Layout::Nnunet => vec![
+                (
+                    format!("imagesTr/phantom_{number:04}_0000.nii.gz"),
+                    Content::Image(Contrast::Dwi),
+                ),
+                (format!("labelsTr/phantom_{number:04}.nii.gz"), Content::Mask),
+            ],
         }
     }
 
     fn description(self) -> Option<(String, String)> {
-        if self.layout != Layout::Decathlon {
-            return None;
-        }
         let pair = |number| {
             let files = self.files(number);
             json!({ "image": format!("./{}", files[0].0), "label": format!("./{}", files[1].0) })
         };
-        let description = json!({
-            "name": "Phantom",
-            "description": "Synthetic brains with lesions",
-            "tensorImageSize": "3D",
-            "modality": { "0": "FLAIR" },
-            "labels": { "0": "background", "1": "rim", "2": "core" },
-            "numTraining": self.cases,
-            "numTest": 0,
-            "training": (1..=self.cases).map(pair).collect::<Vec<_>>(),
-            "test": [],
-        });
+        let description = match self.layout {
+            Layout::Decathlon => json!({
+                "name": "Phantom",
+                "description": "Synthetic brains with lesions",
+                "tensorImageSize": "3D",
+                "modality": { "0": "FLAIR" },
+                "labels": { "0": "background", "1": "rim", "2": "core" },
+                "numTraining": self.cases,
+                "numTest": 0,
+                "training": (1..=self.cases).map(pair).collect::<Vec<_>>(),
+                "test": [],
+            }),
+            Layout::Nnunet => json!({
+                "channel_names": { "0": "DWI" },
+                "labels": { "background": 0, "lesion": 1 },
+                "numTraining": self.cases,
+                "file_ending": ".nii.gz",
+            }),
+            _ => return None,
+        };
         Some(("dataset.json".into(), format!("{description:#}\n")))
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use willis_imaging::count_components;
+use willis_imaging::{Connectivity, Region};
 
 /// A direction to slice in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ pub enum Plane {
 }
 
 impl Plane {
-    /// Every plane.
+    /// Every plane, in the order of the row-major axes that cross their slices.
     pub const ALL: [Self; 3] = [Self::Axial, Self::Coronal, Self::Sagittal];
 
     /// The canonical axes that cross the slices, the rows and the columns.
@@ -89,7 +89,10 @@ pub(crate) fn components_per_slice(
             if mark == 0 {
                 0
             } else {
-                count_components(slice.size, |pixel| classes[slice.voxel(pixel)] != 0)
+                let [rows, columns] = slice.size;
+                let is_set =
+                    |pixel: usize| classes[slice.voxel([pixel / columns, pixel % columns])] != 0;
+                Region::from_fn([columns, rows, 1], is_set).components(Connectivity::Corners).len()
             }
         };
         (plane, marked[plane.axes()[0]].iter().enumerate().map(count).collect())

@@ -39,7 +39,7 @@ pub fn sample(case: &CaseVoxels, slice: Slice, warp: &Warp, size: [usize; 2]) ->
             for channel in &channels {
                 sample.image.push(around.interpolate(|pixel| channel[slice.voxel(pixel)]));
             }
-            sample.classes.push(classes[slice.voxel(around.0.map(Between::nearest))]);
+            sample.classes.extend(classes.get(slice.voxel(around.0.map(Between::nearest))));
         }
     }
     sample
@@ -54,7 +54,7 @@ mod tests {
 
     #[test]
     fn resizing_matches_pytorch() {
-        let case = CaseVoxels::new([2, 2, 1], &[vec![0., 4., 8., 12.]], vec![0, 1, 2, 0]);
+        let case = CaseVoxels::new([1, 2, 2], vec![0., 4., 8., 12.], vec![0, 1, 2, 0]);
         let resized = sample(&case, Plane::Axial.slice(case.shape(), 0), &Warp::IDENTITY, [2, 4]);
         // F.interpolate(torch.tensor([[[[0., 4], [8, 12]]]]), (2, 4), mode="bilinear")
         assert_eq!(resized.image, [0., 1., 3., 4., 8., 9., 11., 12.]);
@@ -67,7 +67,7 @@ mod tests {
         let classes: Vec<u8> =
             (0..756).map(|i| u8::from(i % 9 > 3 && i / 9 % 12 > 4 && i > 300)).collect();
         let image: Vec<f32> = classes.iter().map(|&class| class.into()).collect();
-        let case = CaseVoxels::new(shape, &[image], classes);
+        let case = CaseVoxels::new(willis_imaging::reversed(shape), image, classes);
         let augmentation = Augmentation {
             probability: 1.0,
             rotation: 40.0,

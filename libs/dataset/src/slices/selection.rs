@@ -43,13 +43,8 @@ mod tests {
     #[test]
     fn empty_slices_are_thinned_and_crowded_ones_dropped() {
         let case = CaseSummary {
-            shape: [1, 1, 11],
-            spacing: [1.0; 3],
-            label_voxels: [].into(),
-            read_as_one: None,
-            canonical_shape: [1, 1, 11],
-            canonical_spacing: [1.0; 3],
             components: [(Plane::Axial, vec![1, 5, 6, 0, 0, 0, 0, 0, 0, 0, 0])].into(),
+            ..CaseSummary::default()
         };
         let selection =
             Selection { planes: vec![Plane::Axial], empty_share: 0.25, max_components: Some(5) };

@@ -1,6 +1,6 @@
 //! The header fields that place a volume in the world, and writing volumes under them.
 
-use ndarray::{ArrayView3, ShapeBuilder};
+use ndarray::{ArrayView, ShapeBuilder};
 use nifti::writer::WriterOptions;
 use nifti::{DataElement, NiftiHeader};
 
@@ -63,13 +63,24 @@ impl Geometry {
         &self.grid
     }
 
-    /// The bytes of a `.nii.gz` file that holds `voxels` on this grid.
+    /// Millimetres between voxels. The header's own numbers where they agree with the transform,
+    /// whose rounding differs from scan to scan once the grid is oblique.
+    pub fn spacing(&self) -> [f64; 3] {
+        [0, 1, 2].map(|axis| {
+            let (stated, measured) =
+                (f64::from(self.header.pixdim[axis + 1]), self.grid.spacing()[axis]);
+            if (stated - measured).abs() < 1e-4 * measured { stated } else { measured }
+        })
+    }
+
+    /// The bytes of a `.nii.gz` file that holds one or more frames of `voxels` on this grid.
     pub fn encode<T>(&self, voxels: &[T]) -> Result<Vec<u8>, NiftiError>
     where
         T: DataElement + bytemuck::Pod,
     {
-        let array = ArrayView3::from_shape(self.grid.shape().f(), voxels)
-            .expect("one value for each voxel of the grid");
+        let mut dims = self.grid.shape().to_vec();
+        dims.extend(Some(voxels.len() / self.grid.voxel_count()).filter(|&frames| frames != 1));
+        let array = ArrayView::from_shape(dims.f(), voxels).expect("the frames fill the grid");
         // The `nifti` crate writes to paths only.
         let file =
             tempfile::Builder::new().suffix(".nii.gz").tempfile().map_err(NiftiError::Temporary)?;

@@ -12,7 +12,7 @@ use willis_kernels::{Activation, Map};
 
 pub use self::attention::{Packing, relative_positions};
 pub use self::conv::{Bias, Kernel};
-pub use self::pixels::{average_pool, beside, enlarged, max_pool, shrunk, upsample};
+pub use self::pixels::{average_pool, beside, cell_means, enlarged, max_pool, shrunk, upsample};
 use crate::scope::{Layer, Scope};
 
 pub fn activation(function: Activation) -> Layer {

@@ -29,7 +29,18 @@ impl Scope<'_> {
     }
 
     pub fn instance_norm(&self, channels: usize, slope: f32) -> Layer {
-        let affine = self.scale_and_shift(channels);
+        self.instance_norm_with(self.scale_and_shift(channels), slope)
+    }
+
+    /// One whose scale starts at 0, so that a residual branch adds nothing at first.
+    pub fn silent_instance_norm(&self, channels: usize) -> Layer {
+        self.instance_norm_with(
+            ["weight", "bias"].map(|name| self.parameter(name, &[channels], ZERO)),
+            1.0,
+        )
+    }
+
+    fn instance_norm_with(&self, affine: [Param; 2], slope: f32) -> Layer {
         self.layer(move |pass, x| {
             pass.kernels.normalise(x, affine.map(|param| pass.get(param)), 1, slope).0
         })

@@ -24,32 +24,35 @@ pub fn beside(first: Map, second: Map) -> Map {
     Tensor::cat(vec![first, second], 4)
 }
 
+fn cells(size: [usize; 3], cell: [usize; 3], offsets: &[[usize; 3]]) -> Rearrangement {
+    let coarse @ [depth, rows, columns] = [0, 1, 2].map(|i| size[i] / cell[i]);
+    let members = |at: [usize; 3]| {
+        offsets.iter().map(move |offset| [0, 1, 2].map(|i| at[i] * cell[i] + offset[i]))
+    };
+    Rearrangement::new(
+        size,
+        [depth, rows, columns * offsets.len()],
+        points(coarse).flat_map(members),
+    )
+}
+
+/// The rearrangement into whole cells, and their number of pixels.
+fn whole_cells(size: [usize; 3], cell: [usize; 3]) -> (Rearrangement, usize) {
+    let offsets: Vec<_> = points(cell).collect();
+    (cells(size, cell, &offsets), offsets.len())
+}
+
 impl Scope<'_> {
     /// Lays out the pixels at `offsets` in each cell of this side as consecutive columns.
     pub fn cells(&self, size: [usize; 3], side: usize, offsets: &[[usize; 3]]) -> Rearrangement {
-        let (coarse @ [depth, rows, columns], cell) =
-            (shrunk(self, size, side), factors(self.axes, side));
-        let members = |at: [usize; 3]| {
-            offsets.iter().map(move |offset| [0, 1, 2].map(|i| at[i] * cell[i] + offset[i]))
-        };
-        Rearrangement::new(
-            size,
-            [depth, rows, columns * offsets.len()],
-            points(coarse).flat_map(members),
-        )
-    }
-
-    /// The rearrangement into whole cells, and their number of pixels.
-    fn whole_cells(&self, size: [usize; 3], side: usize) -> (Rearrangement, usize) {
-        let offsets: Vec<_> = points(factors(self.axes, side)).collect();
-        (self.cells(size, side, &offsets), offsets.len())
+        cells(size, factors(self.axes, side), offsets)
     }
 
     /// Upsampling by a linear layer whose outputs are a cell of pixels, then a layer norm. By 2 it
     /// halves the channels, and by 4 it keeps them.
     pub fn expand(&self, size: [usize; 3], channels: usize, factor: usize) -> Layer {
         let outputs = if factor == 2 { channels / 2 } else { channels };
-        let (cells, pixels) = self.whole_cells(enlarged(self, size, factor), factor);
+        let (cells, pixels) = whole_cells(enlarged(self, size, factor), factors(self.axes, factor));
         let (spread, expand) =
             (cells.inverse(), self.at("expand").linear([channels, pixels * outputs], Bias::None));
         let norm = self.at("norm").layer_norm(outputs);
@@ -68,13 +71,18 @@ impl Scope<'_> {
 
 /// Halves the map.
 pub fn max_pool(scope: &Scope, size: [usize; 3]) -> Layer {
-    let (cells, pixels) = scope.whole_cells(size, 2);
+    let (cells, pixels) = whole_cells(size, factors(scope.axes, 2));
     Box::new(move |pass, x| pass.kernels.max_of_runs(pass.kernels.rearrange(x, &cells), pixels))
 }
 
 pub fn average_pool(scope: &Scope, size: [usize; 3], factor: usize) -> Layer {
+    cell_means(size, factors(scope.axes, factor))
+}
+
+/// An average pool with a factor for each axis.
+pub fn cell_means(size: [usize; 3], cell: [usize; 3]) -> Layer {
     let ((cells, pixels), [depth, rows, columns]) =
-        (scope.whole_cells(size, factor), shrunk(scope, size, factor));
+        (whole_cells(size, cell), [0, 1, 2].map(|i| size[i] / cell[i]));
     Box::new(move |pass, x| {
         let [samples, .., channels] = x.dims();
         let by_cell = pass.kernels.rearrange(x, &cells).reshape([

@@ -1,9 +1,10 @@
-//! nnU-Net's `PlainConvUNet` (Isensee et al.), in 2D and 3D.
+//! nnU-Net's `PlainConvUNet` and `ResidualEncoderUNet` (Isensee et al.), in 2D and 3D.
 
-use willis_study::{NetworkSpec, UnetStage};
+use burn::tensor::activation::leaky_relu;
+use willis_study::{Encoder, NetworkSpec, UnetStage};
 
 use crate::init::{Fan, Init, ZERO};
-use crate::layers::{Kernel, beside};
+use crate::layers::{Kernel, beside, cell_means};
 use crate::scope::{Layer, Merge, Scope};
 use crate::{Head, Module};
 
@@ -16,15 +17,27 @@ fn he(fan: Fan) -> [Init; 2] {
 
 pub fn build(root: &Scope, spec: &NetworkSpec) -> Module {
     let (root, stages) = (root.with(he), &spec.unet_stages);
-    // At the published width, 512 features in 2D and 320 in 3D.
-    let width = |level: usize| spec.width * (1 << level).min(if root.axes == 2 { 16 } else { 10 });
-    let encoder: Vec<Layer> = (stages.iter().enumerate())
-        .map(|(level, &shape)| {
-            let scope = root.at("encoder.stages").at(level);
-            let inputs = level.checked_sub(1).map_or(spec.channels, width);
-            scope.chain([stage(&scope.at(0), [inputs, width(level)], shape)])
-        })
-        .collect();
+    let width = |level: usize| stages[level].features;
+    let (mut encoder, mut size): (Vec<Layer>, _) = (Vec::new(), spec.extent());
+    for (level, &shape) in stages.iter().enumerate() {
+        let (scope, inputs) =
+            (root.at("encoder.stages").at(level), level.checked_sub(1).map(width));
+        encoder.push(scope.chain(match (spec.encoder, inputs) {
+            (Encoder::Plain, _) => {
+                vec![plain_stage(&scope.at(0), inputs.unwrap_or(spec.channels), shape)]
+            }
+            (Encoder::Residual, Some(inputs)) => vec![residual_stage(&scope, inputs, size, shape)],
+            (Encoder::Residual, None) => vec![
+                plain_stage(
+                    &root.at("encoder.stem"),
+                    spec.channels,
+                    UnetStage { blocks: 1, ..shape },
+                ),
+                residual_stage(&scope, shape.features, size, shape),
+            ],
+        }));
+        size = [0, 1, 2].map(|axis| size[axis] / shape.stride[axis]);
+    }
 
     // The decoder is numbered from the coarsest level.
     let (levels, decoder_scope) = (stages.len() - 1, root.at("decoder"));
@@ -34,8 +47,9 @@ pub fn build(root: &Scope, spec: &NetworkSpec) -> Module {
             let kernel = Kernel::tiling(stages[level + 1].stride);
             let up = at_level("transpconvs", level)
                 .conv_transposed([width(level + 1), width(level)], kernel);
-            let shape = UnetStage { stride: [1; 3], ..stages[level] };
-            let convs = stage(&at_level("stages", level), [2 * width(level), width(level)], shape);
+            let shape =
+                UnetStage { stride: [1; 3], blocks: stages[level].decoder_blocks, ..stages[level] };
+            let convs = plain_stage(&at_level("stages", level), 2 * width(level), shape);
             Box::new(move |pass, x, skip| convs(pass, beside(up(pass, x), skip)))
         })
         .collect();
@@ -62,17 +76,51 @@ pub fn build(root: &Scope, spec: &NetworkSpec) -> Module {
     }
 }
 
-/// Twice a convolution, instance normalisation and a leaky ReLU.
-fn stage(scope: &Scope, [inputs, outputs]: [usize; 2], shape: UnetStage) -> Layer {
-    scope.chain([(0, inputs, shape.stride), (1, outputs, [1; 3])].map(|(index, inputs, stride)| {
-        let block = scope.at("convs").at(index);
-        block.chain([
-            block
-                .at("conv")
-                .conv([inputs, outputs], Kernel::anisotropic(shape.kernel, stride).no_bias()),
-            block.at("norm").instance_norm(outputs, SLOPE),
-        ])
-    }))
+/// The input channels and the shape of each block of a stage. Only the first changes the size.
+fn blocks(inputs: usize, first: UnetStage) -> impl Iterator<Item = (usize, UnetStage)> {
+    let later = (first.features, UnetStage { stride: [1; 3], ..first });
+    [(inputs, first)].into_iter().chain(std::iter::repeat(later)).take(first.blocks)
+}
+
+/// Without a bias, which the norm after it would remove.
+fn conv(scope: &Scope, inputs: usize, shape: UnetStage) -> Layer {
+    scope
+        .at("conv")
+        .conv([inputs, shape.features], Kernel::anisotropic(shape.kernel, shape.stride).no_bias())
+}
+
+/// A convolution, instance normalisation and a leaky ReLU.
+fn unit(scope: &Scope, inputs: usize, shape: UnetStage, slope: f32) -> Layer {
+    scope.chain([conv(scope, inputs, shape), scope.at("norm").instance_norm(shape.features, slope)])
+}
+
+fn plain_stage(scope: &Scope, inputs: usize, shape: UnetStage) -> Layer {
+    let block = |(index, (inputs, shape))| unit(&scope.at("convs").at(index), inputs, shape, SLOPE);
+    scope.chain(blocks(inputs, shape).enumerate().map(block))
+}
+
+/// `size` is that of its input.
+fn residual_stage(scope: &Scope, inputs: usize, size: [usize; 3], shape: UnetStage) -> Layer {
+    let block = |(index, (inputs, shape)): (usize, (usize, UnetStage))| -> Layer {
+        let (scope, same_size) =
+            (scope.at("blocks").at(index), UnetStage { stride: [1; 3], ..shape });
+        let branch = scope.chain([
+            unit(&scope.at("conv1"), inputs, shape, SLOPE),
+            conv(&scope.at("conv2"), shape.features, same_size),
+            scope.at("conv2.norm").silent_instance_norm(shape.features),
+        ]);
+        let mut shortcut =
+            Vec::from_iter((shape.stride != [1; 3]).then(|| cell_means(size, shape.stride)));
+        if inputs != shape.features {
+            let pointwise = UnetStage { kernel: [1; 3], ..same_size };
+            shortcut.push(unit(&scope.at("skip").at(shortcut.len()), inputs, pointwise, 1.0));
+        }
+        let shortcut = scope.at("skip").chain(shortcut);
+        Box::new(move |pass, x| {
+            leaky_relu(branch(pass, x.clone()) + shortcut(pass, x), SLOPE.into())
+        })
+    };
+    scope.at("blocks").chain(blocks(inputs, shape).enumerate().map(block))
 }
 
 /// Each head weighs half as much as the one before, and the coarsest of several nothing.

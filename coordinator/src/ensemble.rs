@@ -1,0 +1,286 @@
+//! What a model's folds make together: post-processing, the ensemble, and its scores on a test set.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use anyhow::Context;
+use futures::{StreamExt, TryStreamExt};
+use serde::{Deserialize, Serialize};
+use willis_dataset::{Dataset, Mask, Problems, available_threads, cases_at_once, compute};
+use willis_imaging::{Cleaning, Geometry};
+use willis_scoring::{Overlap, Pair, Scores, choose_post_processing};
+use willis_store::{Digest, Object};
+use willis_study::{Bundle, Job, Member, Model, RunId, Study, Surveys, Training};
+
+use crate::deck::Dealer;
+use crate::evaluation::{read_truth, rules};
+use crate::preparation::PreparedData;
+use crate::records::{RunResult, Term, first_recorded};
+
+/// One model with one seed.
+pub(crate) struct Ensemble<'a> {
+    pub study: &'a Study,
+    pub data: &'a PreparedData,
+    pub model: &'a Model,
+    pub seed: u64,
+    pub term: &'a Term,
+}
+
+/// What came of it. Names are relative to the store.
+pub(crate) struct Combined {
+    pub model: String,
+    pub seed: u64,
+    /// All that are finished, also in earlier terms.
+    pub folds: Vec<usize>,
+    pub folder: String,
+    /// Unless it is off.
+    pub post_processing: Option<PostProcessing>,
+    pub test: Option<Tested>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct PostProcessing {
+    /// For new scans, chosen on all folds.
+    pub steps: Vec<Cleaning>,
+    /// Each fold under the steps that the others chose.
+    pub folds: BTreeMap<usize, Masks>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Tested {
+    pub plain: Masks,
+    pub post_processed: Option<Masks>,
+}
+
+/// A folder of predictions, with their scores.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Masks {
+    pub steps: Vec<Cleaning>,
+    pub folder: String,
+    pub scores: Scores,
+}
+
+/// A stored prediction beside its truth.
+struct Predicted {
+    id: String,
+    geometry: Geometry,
+    pair: Pair,
+}
+
+impl Ensemble<'_> {
+    /// Does whatever the store does not hold yet for the folds that are finished.
+    pub async fn combine(&self, dealer: &mut Dealer<'_>) -> anyhow::Result<Combined> {
+        let Self { study, data, model, seed, term } = *self;
+        let (folder, mut runs) = (term.seed_folder(&model.name, seed), BTreeMap::new());
+        for fold in 0..study.folds.len() {
+            let result =
+                term.run(&RunId { model: model.name.clone(), fold, seed }).result().await?;
+            runs.extend(result.map(|result| (fold, result)));
+        }
+        let post_processing: Option<PostProcessing> =
+            match model.settings.post_processing && runs.len() > 1 {
+                true => Some(
+                    first_recorded(
+                        &term.store,
+                        &format!("{folder}/post-processing-{}.json", runs.len()),
+                        self.post_process(&runs),
+                    )
+                    .await?,
+                ),
+                false => None,
+            };
+        let steps = post_processing.as_ref().map(|chosen| &chosen.steps[..]);
+
+        let member = |(&fold, run): (&usize, &RunResult)| Member {
+            fold,
+            weights: relative(&run.weights, &folder),
+        };
+        let bundle = Bundle {
+            pipeline: data.settled.pipelines[&model.name].clone(),
+            members: runs.iter().map(member).collect(),
+            post_processing: steps.unwrap_or_default().into(),
+            training: Some(training(study, model, seed)),
+        };
+        let manifest = format!("{folder}/{}", Bundle::ensemble_name(runs.len()));
+        // An earlier term has made the same of the same folds.
+        let _ = term.store.commit(&manifest, &bundle).await?;
+
+        let mut test = None;
+        if let Some(dataset) = &study.test {
+            let surveys = &data.test_surveys[&model.settings.channels];
+            let contents: BTreeMap<_, _> =
+                surveys.iter().map(|(id, survey)| (id, &survey.content)).collect();
+            let record =
+                format!("{folder}/test-{}-{}.json", runs.len(), Digest::of_value(&contents));
+            test = Some(
+                first_recorded(
+                    &term.store,
+                    &record,
+                    self.test(dataset, surveys, &manifest, steps, dealer),
+                )
+                .await?,
+            );
+        }
+        Ok(Combined {
+            model: model.name.clone(),
+            seed,
+            folds: runs.into_keys().collect(),
+            folder,
+            post_processing,
+            test,
+        })
+    }
+
+    async fn post_process(
+        &self,
+        runs: &BTreeMap<usize, RunResult>,
+    ) -> anyhow::Result<PostProcessing> {
+        let (dataset, surveys) =
+            (&self.study.dataset, &self.data.surveys[&self.model.settings.channels]);
+        let mut by_fold = BTreeMap::new();
+        for (&fold, run) in runs {
+            by_fold.insert(
+                fold,
+                self.read(dataset, surveys, run.scores.cases.keys().zip(&run.masks)).await?,
+            );
+        }
+        let subject = |case: &Predicted| dataset.case(&case.id).map(|case| &case.subject);
+        let mut folds = BTreeMap::new();
+        for (fold, own) in &by_fold {
+            // A supplied split may score a subject in several folds.
+            let subjects: BTreeSet<_> = own.iter().map(|case| subject(case)).collect();
+            let steps = self
+                .choose(
+                    by_fold.values().flatten().filter(|case| !subjects.contains(&subject(case))),
+                )
+                .await;
+            let folder = self.folder(&format!("post-processed/fold-{fold}"));
+            folds.insert(*fold, self.score(own, &steps, &runs[fold].predictions, folder).await?);
+        }
+        Ok(PostProcessing { steps: self.choose(by_fold.values().flatten()).await, folds })
+    }
+
+    async fn test(
+        &self,
+        dataset: &Dataset,
+        surveys: &Surveys,
+        manifest: &str,
+        steps: Option<&[Cleaning]>,
+        dealer: &mut Dealer<'_>,
+    ) -> anyhow::Result<Tested> {
+        let (folder, channels) =
+            (self.folder("test"), dataset.find_channels(&self.model.settings.channels)?);
+        let mut jobs = Vec::new();
+        for case in &dataset.cases {
+            let (bundle, name) =
+                (self.term.store.address(manifest), format!("{folder}/{}.nii.gz", case.id));
+            jobs.push(Job::Predict { files: dataset.files(case, &channels)?, bundle, name });
+        }
+        let masks: Vec<Object> =
+            dealer.deal(&dataset.folder, &jobs, Problems::default()).await?.results;
+        let cases = self.read(dataset, surveys, surveys.keys().zip(&masks)).await?;
+        let score = async |steps| {
+            self.score(&cases, steps, &folder, self.folder("post-processed/test")).await
+        };
+        let post_processed = match steps {
+            Some(steps) => Some(score(steps).await?),
+            None => None,
+        };
+        Ok(Tested { plain: score(&[]).await?, post_processed })
+    }
+
+    fn folder(&self, name: &str) -> String {
+        self.term.own_folder(&self.term.seed_folder(&self.model.name, self.seed), name)
+    }
+
+    async fn read<'m>(
+        &self,
+        dataset: &Dataset,
+        surveys: &Surveys,
+        masks: impl Iterator<Item = (&'m String, &'m Object)>,
+    ) -> anyhow::Result<Vec<Arc<Predicted>>> {
+        let read = async |(id, mask): (&String, &Object)| {
+            let truth = read_truth(dataset, id, &surveys[id].mask_digest).await?;
+            let (bytes, address, id) = (
+                self.term.store.get_object(mask).await?,
+                self.term.store.address(&mask.name),
+                id.clone(),
+            );
+            compute(move || {
+                let mask = Mask::decode(&address, &bytes)?;
+                mask.geometry
+                    .grid()
+                    .check_same(truth.grid())
+                    .with_context(|| format!("the scan of {id} has changed"))?;
+                anyhow::Ok(Arc::new(Predicted {
+                    id,
+                    pair: Pair { truth, prediction: mask.sparse() },
+                    geometry: mask.geometry,
+                }))
+            })
+            .await
+        };
+        futures::stream::iter(masks)
+            .map(read)
+            .buffered(cases_at_once(available_threads()))
+            .try_collect()
+            .await
+    }
+
+    async fn choose(&self, cases: impl Iterator<Item = &Arc<Predicted>>) -> Vec<Cleaning> {
+        let (cases, rules): (Vec<_>, _) = (cases.cloned().collect(), rules(self.study));
+        compute(move || {
+            choose_post_processing(&Vec::from_iter(cases.iter().map(|case| &case.pair)), &rules)
+        })
+        .await
+    }
+
+    /// The scores after some steps. Without any, the masks stay those in `plain_folder`.
+    async fn score(
+        &self,
+        cases: &[Arc<Predicted>],
+        steps: &[Cleaning],
+        plain_folder: &str,
+        folder: String,
+    ) -> anyhow::Result<Masks> {
+        let score = async |case: &Arc<Predicted>| {
+            let (own, steps, rules) = (case.clone(), steps.to_vec(), rules(self.study));
+            let (overlap, file) = compute(move || {
+                let mut pair = own.pair.clone();
+                steps.iter().for_each(|step| step.apply(&mut pair.prediction));
+                let file = (!steps.is_empty())
+                    .then(|| own.geometry.encode_labels(&pair.prediction.voxels()));
+                (Overlap::count(&pair, &rules), file)
+            })
+            .await;
+            if let Some(file) = file {
+                self.term
+                    .store
+                    .put_object(&format!("{folder}/{}.nii.gz", case.id), file?.into())
+                    .await?;
+            }
+            anyhow::Ok((case.id.clone(), overlap))
+        };
+        let overlaps = futures::stream::iter(cases)
+            .map(score)
+            .buffered(cases_at_once(available_threads()))
+            .try_collect()
+            .await?;
+        Ok(Masks {
+            steps: steps.into(),
+            folder: if steps.is_empty() { plain_folder.into() } else { folder },
+            scores: Scores::new(&self.study.scored_values(), &overlaps),
+        })
+    }
+}
+
+/// What a bundle says of its origin.
+pub(crate) fn training(study: &Study, model: &Model, seed: u64) -> Training {
+    let Model { name, settings, pretrained, .. } = model.clone();
+    Training { study: study.name.clone(), model: name, seed, settings, pretrained }
+}
+
+/// An object as a manifest in `folder` names it.
+pub(crate) fn relative(object: &Object, folder: &str) -> Object {
+    Object { name: object.name[folder.len() + 1..].into(), digest: object.digest.clone() }
+}

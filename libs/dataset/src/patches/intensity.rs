@@ -1,0 +1,189 @@
+//! nnU-Net's changes of intensity. Their strengths are fixed; a study sets how often each happens.
+
+use willis_imaging::resample::{Order, Resize};
+use willis_random::{Key, Stream};
+
+/// Keeps divisions by a constant channel's range or deviation finite.
+const TINY: f32 = 1e-7;
+
+/// The chance of each change in a sample, in the order in which they happen.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Chances {
+    /// Normal noise with a deviation of up to 0.1.
+    pub noise: f64,
+    /// On half of the channels, a Gaussian of 0.5 to 1 voxel.
+    pub blur: f64,
+    /// A factor of 0.75 to 1.25.
+    pub brightness: f64,
+    /// The same about the mean, within the former range.
+    pub contrast: f64,
+    /// On half of the channels, down to half of the resolution and back.
+    pub low_resolution: f64,
+    /// Gamma on the negated image.
+    pub inverted_gamma: f64,
+    /// A power of 0.7 to 1.5, which keeps the mean and the deviation.
+    pub gamma: f64,
+}
+
+impl Chances {
+    /// A flat patch keeps its resolution across the slices.
+    pub(super) fn apply(
+        &self,
+        channels: &mut [Vec<f32>],
+        size: [usize; 3],
+        is_flat: bool,
+        key: Key,
+    ) {
+        let mut each = |kind: &str, chance: f64, change: &dyn Fn(&mut Vec<f32>, &mut Stream)| {
+            let mut stream = key.named(kind).stream();
+            if stream.chance(chance) {
+                channels.iter_mut().for_each(|channel| change(channel, &mut stream));
+            }
+        };
+        let deviation = key.named("noise level").stream().between(0.0, 0.1) as f32;
+        each("noise", self.noise, &|channel, stream| {
+            channel.iter_mut().for_each(|value| *value += deviation * stream.normal());
+        });
+        each("blur", self.blur, &|channel, stream| {
+            if stream.chance(0.5) {
+                (0..3).for_each(|axis| blur(channel, size, axis, stream.between(0.5, 1.0)));
+            }
+        });
+        each("brightness", self.brightness, &|channel, stream| {
+            let factor = around_one(stream, 0.75, 1.25);
+            channel.iter_mut().for_each(|value| *value *= factor);
+        });
+        each("contrast", self.contrast, &|channel, stream| {
+            let (factor, [mean, _], [low, high]) =
+                (around_one(stream, 0.75, 1.25), moments(channel), range(channel));
+            channel
+                .iter_mut()
+                .for_each(|value| *value = (mean + (*value - mean) * factor).clamp(low, high));
+        });
+        each("low resolution", self.low_resolution, &|channel, stream| {
+            if stream.chance(0.5) {
+                let factor = stream.between(0.5, 1.0);
+                let side = |i: usize| ((factor * size[i] as f64).round_ties_even() as usize).max(1);
+                let coarse = [if is_flat { size[0] } else { side(0) }, side(1), side(2)];
+                let down = Resize { from: size, to: coarse, order: Order::Nearest, separate: None };
+                *channel = Resize { from: coarse, to: size, order: Order::Linear, ..down }
+                    .image(down.image(&channel[..]));
+            }
+        });
+        each("inverted gamma", self.inverted_gamma, &|channel, stream| {
+            channel.iter_mut().for_each(|value| *value = -*value);
+            gamma(channel, around_one(stream, 0.7, 1.5));
+            channel.iter_mut().for_each(|value| *value = -*value);
+        });
+        each("gamma", self.gamma, &|channel, stream| gamma(channel, around_one(stream, 0.7, 1.5)));
+    }
+}
+
+/// As often below 1 as above.
+fn around_one(stream: &mut Stream, low: f64, high: f64) -> f32 {
+    let end = if stream.chance(0.5) { low } else { high };
+    stream.between(1.0, end) as f32
+}
+
+fn range(values: &[f32]) -> [f32; 2] {
+    values
+        .iter()
+        .fold([f32::MAX, f32::MIN], |[low, high], &value| [low.min(value), high.max(value)])
+}
+
+/// The mean, and the unbiased deviation.
+fn moments(values: &[f32]) -> [f32; 2] {
+    let (count, wide) = (values.len() as f64, || values.iter().copied().map(f64::from));
+    let mean = wide().sum::<f64>() / count;
+    [
+        mean as f32,
+        (wide().map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0)).sqrt() as f32,
+    ]
+}
+
+fn gamma(channel: &mut [f32], power: f32) {
+    let ([mean, deviation], [low, high]) = (moments(channel), range(channel));
+    let span = high - low;
+    channel
+        .iter_mut()
+        .for_each(|value| *value = ((*value - low) / span.max(TINY)).powf(power) * span + low);
+    let [new_mean, new_deviation] = moments(channel);
+    let gain = deviation / new_deviation.max(TINY);
+    channel.iter_mut().for_each(|value| *value = (*value - new_mean) * gain + mean);
+}
+
+/// Along one axis. The border is mirrored without repeating its edge.
+fn blur(channel: &mut Vec<f32>, size: [usize; 3], axis: usize, deviation: f64) {
+    let (len, stride) = (size[axis] as isize, size[axis + 1..].iter().product::<usize>());
+    if len == 1 {
+        return;
+    }
+    let radius = ((6.0 * deviation + 0.5) / 2.0) as isize;
+    let weight = |offset: isize| (-0.5 * (offset as f64 / deviation).powi(2)).exp();
+    let total: f64 = (-radius..=radius).map(weight).sum();
+    let mut blurred = vec![0.0; channel.len()];
+    for offset in -radius..=radius {
+        let weight = (weight(offset) / total) as f32;
+        let source = |at: isize| {
+            let folded = (at + offset).rem_euclid(2 * len - 2);
+            folded.min(2 * len - 2 - folded) as usize * stride
+        };
+        let (sources, block): (Vec<_>, _) = ((0..len).map(source).collect(), size[axis] * stride);
+        for (sums, values) in blurred.chunks_exact_mut(block).zip(channel.chunks_exact(block)) {
+            for (sums, &source) in sums.chunks_exact_mut(stride).zip(&sources) {
+                sums.iter_mut()
+                    .zip(&values[source..])
+                    .for_each(|(sum, value)| *sum += weight * value);
+            }
+        }
+    }
+    *channel = blurred;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blurring_matches_scipy() {
+        // gaussian_filter1d([1., 0, 0, 4, 0], 0.7, mode="mirror", radius=2)
+        let mut line = vec![1., 0., 0., 4., 0.];
+        blur(&mut line, [1, 5, 1], 1, 0.7);
+        let expected = [0.56991, 0.24390, 0.83131, 2.31813, 1.64339];
+        assert!(line.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5), "{line:?}");
+    }
+
+    #[test]
+    fn each_change_happens_as_often_as_asked_and_keeps_what_it_should() {
+        let mut stream = Key::new(0).stream();
+        let image: Vec<_> = (0..4 * 8 * 8).map(|_| 1.0 + stream.normal()).collect();
+        let same_moments = |own: &[f32]| {
+            moments(own).iter().zip(moments(&image)).all(|(a, b)| (a - b).abs() < 1e-5)
+        };
+        let within_range =
+            |own: &[f32]| range(own)[0] >= range(&image)[0] && range(own)[1] <= range(&image)[1];
+        let is_near = |own: &[f32]| own.iter().zip(&image).all(|(a, b)| (a - b).abs() < 0.6);
+        let is_scaled = |own: &[f32]| (0.75..1.25).contains(&(own[0] / image[0]));
+        let none = Chances::default();
+        type Check<'a> = &'a dyn Fn(&[f32]) -> bool;
+        let kinds: [(_, usize, Check); 7] = [
+            (Chances { noise: 0.4, ..none }, 400, &is_near),
+            (Chances { blur: 0.4, ..none }, 200, &within_range),
+            (Chances { brightness: 0.4, ..none }, 400, &is_scaled),
+            (Chances { contrast: 0.4, ..none }, 400, &within_range),
+            // An eighth of the factors round to the full size.
+            (Chances { low_resolution: 0.4, ..none }, 175, &within_range),
+            (Chances { inverted_gamma: 0.4, ..none }, 400, &same_moments),
+            (Chances { gamma: 0.4, ..none }, 400, &same_moments),
+        ];
+        for (chances, expected, holds) in kinds {
+            let mut samples = vec![[image.clone()]; 1000];
+            (0..)
+                .zip(&mut samples)
+                .for_each(|(seed, own)| chances.apply(own, [4, 8, 8], false, Key::new(seed)));
+            samples.retain(|[own]| *own != image);
+            assert!(samples.len().abs_diff(expected) < 50, "{chances:?}: {}", samples.len());
+            assert!(samples.iter().all(|[own]| holds(own)), "{chances:?}");
+        }
+    }
+}
