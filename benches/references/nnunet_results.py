@@ -4,8 +4,10 @@ import json
 import os
 import shutil
 import tempfile
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import nibabel
 import numpy as np
@@ -62,7 +64,7 @@ def write_scans() -> None:
 
 def write_results(name: str, plans: Json, description: Json, mirrored: list[int]) -> None:
     """Two folds with random weights, and what nnU-Net predicts with them."""
-    from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+    from nnunetv2.inference import predict_from_raw_data
     from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
     from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
@@ -93,10 +95,16 @@ def write_results(name: str, plans: Json, description: Json, mirrored: list[int]
         (folder / f"fold_{fold}").mkdir(exist_ok=True)
         torch.save(checkpoint, folder / f"fold_{fold}" / "checkpoint_final.pth")
 
-    predictor = nnUNetPredictor(perform_everything_on_device=False, device=torch.device("cpu"))
+    predictor = predict_from_raw_data.nnUNetPredictor(device=torch.device("cpu"))
     predictor.initialize_from_trained_model_folder(str(folder), None)
     scans = [str(OUT / "scans" / f"head_{channel:04}.nii.gz") for channel in range(2)]
-    predictor.predict_from_files_sequential([scans], [str(WORK / name)], save_probabilities=True)
+    # nnU-Net adds up its windows in 16 bits, whose rounding would hide small faults.
+    gaussian = cache(partial(predict_from_raw_data.compute_gaussian, dtype=torch.float32))
+    with (
+        patch.object(torch, "half", torch.float32),
+        patch.object(predict_from_raw_data, "compute_gaussian", gaussian),
+    ):
+        predictor.predict_from_files_sequential([scans], [str(WORK / name)], True)
     shutil.copy(WORK / f"{name}.nii.gz", OUT / f"{name}.mask.nii.gz")
     probabilities = np.load(WORK / f"{name}.npz")["probabilities"][-2:].T
     scan = nibabel.load(scans[0])

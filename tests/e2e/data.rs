@@ -136,7 +136,7 @@ fn components_per_slice_match_scipy_and_limit_the_training_slices() {
         .unwrap();
         lab.write(&image, &truth);
         lab.write(&label, &truth);
-        lab.edit(&image, |i, _| i as f32);
+        lab.edit(&image, |i, _| (i + pairs.len()) as f32);
         lab.edit(&label, |_, value| f32::from(value == 1.0));
         pairs.push(json!({ "image": image[5..], "label": label[5..] }));
         if name != "identical" {

@@ -22,8 +22,8 @@ fn the_stroke_studies_need_only_their_data() {
     lab.json("phantom ISLES-2022 --cases 5 --shape 16x16x16");
     lab.json("phantom ATLAS_2 --cases 5 --shape 16x16x16 --layout atlas");
     for (name, models, departures) in [
-        ("stroke-isles", json!(["dae-former", "fct", "lka", "d-lka"]), 0),
-        ("stroke-atlas", json!(["dae-former", "fct", "lka"]), 0),
+        ("stroke-isles", json!(["dae-former", "fct", "lka", "d-lka", "nnunet"]), 0),
+        ("stroke-atlas", json!(["dae-former", "fct", "lka", "nnunet"]), 0),
         ("stroke-components-isles", json!(["all-slices", "few-components"]), 1),
         ("stroke-components-atlas", json!(["all-slices", "few-components"]), 1),
     ] {

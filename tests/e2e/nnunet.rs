@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Lab, largest_difference, path_in, volume_dice, voxels};
+use crate::support::{Lab, largest_difference, path_in, volume_dice};
 
 const NARROW: &str = "architecture = 'unet-2d'\nwidth = 8\nbatch = 6\nmomentum = 0.9";
 
@@ -87,31 +87,17 @@ fn regions_are_learnt_from_a_raw_dataset_with_its_split_and_ignored_voxels() {
     lab.refuses("train study.toml --store store", &["labelsTr/phantom_0003", "missing"]);
 }
 
-/// Gives every scan of a dataset specks that look like lesions and are none.
-fn add_specks(lab: &Lab, folder: &str, cases: usize) {
-    for case in 1..=cases {
-        let [image, mask] = [
-            format!("{folder}/imagesTr/phantom_{case:04}_0000.nii.gz"),
-            format!("{folder}/labelsTr/phantom_{case:04}.nii.gz"),
-        ];
-        let brightest = voxels(&lab.scan(&image)).iter().copied().fold(0.0, f32::max);
-        let speck = |i: usize| i == 16 + 32 * (5 + 36 * 12);
-        lab.edit(&image, |i, value| if speck(i) { brightest } else { value });
-        lab.edit(&mask, |i, label| if speck(i) { 0.0 } else { label });
-    }
-}
-
 #[test]
 fn folds_choose_each_others_post_processing_and_meet_the_test_set_together() {
     let lab = lab_with(9, "nnunet");
     lab.json("phantom held-out --cases 3 --layout nnunet --shape 32x36x24 --seed 1");
-    add_specks(&lab, "held-out", 3);
     for kind in ["images", "labels"] {
         std::fs::rename(lab.path(format!("held-out/{kind}Tr")), lab.path(format!("data/{kind}Ts")))
             .unwrap();
     }
     let study = |test: &str, split: &str| {
-        let model = format!("{NARROW}\nlearning_rate = 0.03\nsteps = 60");
+        // So few steps leave false specks to remove.
+        let model = format!("{NARROW}\nlearning_rate = 0.03\nsteps = 25");
         lab.write("study.toml", format!("name = 'a'\n[data]\npath = 'data'\ntest = '{test}'\n[split]\n{split}\n[[model]]\n{model}"));
     };
     let train = "train study.toml --store store --workers 2";

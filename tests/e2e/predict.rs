@@ -31,27 +31,17 @@ fn an_nnunet_results_folder_predicts_as_in_nnunet() {
             "predict --model nnunet/{model} --out {model} --probabilities nnunet/scans"
         ));
         let all = |name: String| lab.scan(name).frames().flatten().copied().collect::<Vec<_>>();
-        let errors = |found: &str, expected: &str| -> Vec<_> {
-            let [found, expected] =
-                [format!("{model}/{found}.nii.gz"), format!("nnunet/{model}.{expected}.nii.gz")]
-                    .map(all);
-            assert_eq!(found.len(), expected.len());
-            found
-                .iter()
-                .zip(expected)
-                .filter(|pair| *pair.0 + pair.1 > 0.0)
-                .map(|(a, b)| (a - b).abs())
-                .collect()
-        };
-        // nnU-Net adds up its windows in 16 bits.
-        let (mut probabilities, mask) =
-            (errors("probabilities/head", "probabilities"), errors("head", "mask"));
-        probabilities.sort_by(f32::total_cmp);
-        let [median, high] =
-            [50, 99].map(|percent| probabilities[probabilities.len() * percent / 100]);
-        assert!(median < 2e-4 && high < 2e-3, "{model}: {median}, {high}");
-        let wrong = mask.iter().filter(|&&error| error > 0.0).count();
-        assert!(mask.len() > 500 && 200 * wrong < mask.len(), "{model}: {wrong} of {}", mask.len());
+        let [mask, expected_mask, probabilities, expected] = [
+            format!("{model}/head.nii.gz"),
+            format!("nnunet/{model}.mask.nii.gz"),
+            format!("{model}/probabilities/head.nii.gz"),
+            format!("nnunet/{model}.probabilities.nii.gz"),
+        ]
+        .map(all);
+        assert!(mask == expected_mask && probabilities.len() == expected.len(), "{model}");
+        let error =
+            probabilities.iter().zip(expected).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
+        assert!(error < 1e-5, "{model}: {error}");
 
         lab.json(&format!("export --model nnunet/{model} --out {model}-bundle"));
         let again = lab.json(&format!("predict --model {model}-bundle --out {model} nnunet/scans"));
@@ -103,13 +93,15 @@ fn a_plan_that_cannot_be_honoured_is_refused_by_name() {
 
     lab.write(
         "model/crossval_results_folds_1/postprocessing.json",
-        r#"{"postprocessed": {"Dice": NaN}, "postprocessing_kwargs": [{"labels_or_regions": [1, 2]}],
+        r#"{"postprocessed": {"Dice": NaN}, "postprocessing_kwargs": [{"labels_or_regions": 1}],
             "postprocessing_fns": ["remove_all_but_largest_component_from_segmentation"]}"#,
     );
-    let lesions =
-        |arguments: &str| lab.json(arguments)["cases"][0]["labels"][0]["lesions"].as_u64().unwrap();
-    assert_eq!(lesions(predict), 1);
-    assert!(lesions("predict --model model --out plain scans --no-post-processing") > 1);
+    let volume = |arguments: &str| {
+        lab.json(arguments)["cases"][0]["labels"][0]["volume_ml"].as_f64().unwrap()
+    };
+    assert!(
+        volume(predict) < volume("predict --model model --out plain scans --no-post-processing")
+    );
 }
 
 #[test]

@@ -184,10 +184,10 @@ fn the_newer_of_two_coordinators_takes_the_study() {
 
 #[test]
 fn a_resumed_run_remembers_its_best_weights() {
-    // The rate only grows, so that the last weights are not the best.
+    // The rate grows until the decay wipes the weights, so that the last are not the best.
     let model = format!(
         "architecture = 'unet-3d'\nname = 'model'\nrecipe = 'cats'\nwidth = 4\nsize = [16, 16, 16]\nsteps = {STEPS}
-         learning_rate = 30\nwarmup_steps = 3000\nvalidate_every = 10\ncheckpoint_every = 20"
+         learning_rate = 1\nweight_decay = 8\nwarmup_steps = 3000\nvalidate_every = 10\ncheckpoint_every = 20"
     );
     let lab = Lab::with_data("isles");
     lab.study_with("data", "counts = [3, 2, 1]", &model);
