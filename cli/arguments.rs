@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
+use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use willis_dataset::Layout;
 use willis_dataset::phantom::Lesions;
 use willis_engine::DeviceKind;
+use willis_imaging::Connectivity;
 use willis_study::plan::{DEFAULT_GPU_MEMORY_GB, GPU_MEMORY_GB};
 use willis_study::{Architecture, Encoder};
 
@@ -35,6 +36,8 @@ pub enum Command {
     Plan(Plan),
     /// Run or resume a study on this machine
     Train(Train),
+    /// Write a finished study's comparison as HTML, LaTeX, CSV and JSON
+    Report(Report),
     /// Segment new scans
     Predict(Predict),
     /// Write a trained model as a bundle that needs no other file
@@ -110,6 +113,21 @@ pub struct Plan {
     /// plain or residual
     #[arg(long, default_value = "plain")]
     pub encoder: Encoder,
+}
+
+#[derive(Args)]
+pub struct Report {
+    /// The study's name, or its .toml file
+    pub study: String,
+    /// The store that it ran in
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    pub store: String,
+    /// Where the files go
+    #[arg(long, value_name = "DIR", value_parser = NonEmptyStringValueParser::new())]
+    pub out: String,
+    /// Leave out the pictures of scans
+    #[arg(long)]
+    pub no_images: bool,
 }
 
 #[derive(Args)]
@@ -197,6 +215,12 @@ pub struct Score {
     /// Leave out true masks without a prediction, as when scoring one fold
     #[arg(long)]
     pub only_predicted: bool,
+    /// The neighbours that join voxels into one lesion: 26, or 6 as in the ATLAS challenge
+    #[arg(long, default_value = "26", value_parser = clap::value_parser!(u8).try_map(Connectivity::try_from))]
+    pub connectivity: Connectivity,
+    /// The labels, separated by commas; any other is an error [default: a dataset's, or all found]
+    #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..))]
+    pub labels: Option<Vec<u16>>,
 }
 
 #[derive(Subcommand)]

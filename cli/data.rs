@@ -115,15 +115,7 @@ fn case_table(dataset: &Dataset, cases: &[(Case, CaseSummary)]) -> String {
 type Histograms = BTreeMap<Plane, Vec<usize>>;
 
 fn component_histograms(cases: &[(Case, CaseSummary)]) -> Histograms {
-    let mut histograms = Histograms::new();
-    for (plane, slices) in cases.iter().flat_map(|(_, summary)| &summary.components) {
-        let counts = histograms.entry(*plane).or_default();
-        for &components in slices {
-            counts.resize(counts.len().max(components + 1), 0);
-            counts[components] += 1;
-        }
-    }
-    histograms
+    Plane::ALL.map(|plane| (plane, plane.histogram(cases.iter().map(|case| &case.1)))).into()
 }
 
 fn empty_share(histogram: &[usize]) -> f64 {

@@ -64,6 +64,7 @@ async fn run(arguments: Arguments, display: Display) -> anyhow::Result<()> {
         Command::Phantom(phantom) => data::phantom(phantom, output).await,
         Command::Inspect(inspect) => data::inspect(inspect, output).await,
         Command::Plan(plan) => plan::plan(plan, output).await,
+        Command::Report(report) => report::report(report, output).await,
         Command::Predict(predict) => predict::predict(predict, output, display).await,
         Command::Export(export) => predict::export(export, output).await,
         Command::Score(score) => score::score(score, output).await,

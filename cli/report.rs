@@ -1,89 +1,66 @@
-//! A finished study in words.
+//! `report`, and a finished study in words.
 
-use willis_coordinator::{MasksReport, Report};
-use willis_scoring::Scores;
+use std::path::Path;
 
-use crate::output::dice_table;
+use anyhow::{Context, ensure};
+use willis_coordinator::latest_findings;
+use willis_report::{Comparison, Findings, PAGE, Table};
+use willis_store::Folder;
+use willis_study::StudyFile;
 
-/// A row of the table for each label.
-struct Scored<'a> {
-    model: &'a str,
-    fold: String,
-    seed: u64,
-    is_post_processed: bool,
-    scores: &'a Scores,
+use crate::arguments::Report;
+use crate::output::{Output, table};
+
+/// A folder that has this file holds a report, which the next may replace.
+const MARK: &str = ".willis/report";
+
+pub async fn report(arguments: Report, output: Output) -> anyhow::Result<()> {
+    let Report { study, store, out, no_images } = arguments;
+    let name = match study.ends_with(".toml") {
+        true => StudyFile::read(Path::new(&study)).context(study)?.name().into(),
+        false => study,
+    };
+    let (store, out) =
+        (Folder::open(&store).context("--store")?, Folder::open(&out).context("--out")?);
+    let mut findings = latest_findings(&store, &name).await?;
+    if no_images {
+        findings.evaluations.iter_mut().for_each(|evaluation| evaluation.pictures.clear());
+    }
+    let comparison = Comparison::of(&findings);
+    let (files, present) = (comparison.files(), out.list("").await?);
+    let is_there = |name: &str| present.iter().any(|own| own == name);
+    let taken: Vec<_> = files.iter().map(|file| file.0).filter(|name| is_there(name)).collect();
+    ensure!(
+        taken.is_empty() || is_there(MARK),
+        "{out} already holds {taken:?}; choose another folder"
+    );
+    for (name, contents) in [(MARK, Vec::new())].into_iter().chain(files) {
+        out.delete(name).await?;
+        out.put_object(name, contents.into()).await?;
+    }
+    output
+        .print(&comparison, || format!("{}The report: {}", summary(&comparison), out.address(PAGE)))
 }
 
-pub fn describe<'a>(report: &'a Report) -> String {
-    let (mut scored, mut notes) = (Vec::new(), String::new());
-    let mut add = |model, fold: String, seed, plain, cleaned: Option<&'a MasksReport>| {
-        let own = |is_post_processed, scores| Scored {
-            model,
-            fold: fold.clone(),
-            seed,
-            is_post_processed,
-            scores,
-        };
-        scored.push(own(false, plain));
-        if let Some(MasksReport { post_processing, scores, .. }) = cleaned {
-            scored.push(own(true, scores));
-            for step in post_processing {
-                notes += &format!("Post-processing of {model} fold {fold} seed {seed}: {step}\n");
-            }
-        }
-    };
-    for run in &report.runs {
-        add(
-            &run.id.model,
-            run.id.fold.to_string(),
-            run.id.seed,
-            &run.scores,
-            run.post_processed.as_ref(),
-        );
-    }
-    for (ensemble, test) in
-        report.ensembles.iter().filter_map(|own| Some((own, own.test.as_ref()?)))
-    {
-        add(
-            &ensemble.model,
-            "test set".into(),
-            ensemble.seed,
-            &test.scores,
-            ensemble.test_post_processed.as_ref(),
-        );
-    }
-    for ensemble in &report.ensembles {
-        notes += &format!(
+fn summary(comparison: &Comparison) -> String {
+    comparison.summary(|Table { header, text_columns, rows, .. }| {
+        // On two lines, so that the table fits a terminal.
+        let header: Vec<_> = header.iter().map(|title| title.replacen(' ', "\n", 1)).collect();
+        table(&Vec::from_iter(header.iter().map(String::as_str)), *text_columns, rows.clone())
+    })
+}
+
+/// What `train` prints.
+pub fn describe(outcome: &willis_coordinator::Report, findings: &Findings) -> String {
+    let mut text = summary(&Comparison::of(findings));
+    for ensemble in &outcome.ensembles {
+        text += &format!(
             "{} seed {}, for predict and export: {}\n",
             ensemble.model, ensemble.seed, ensemble.bundle
         );
+        text.extend(
+            ensemble.post_processing.iter().map(|step| format!("  post-processing: {step}\n")),
+        );
     }
-    format!(
-        "{}{notes}The report, with each run's weights and masks: {}",
-        score_table(report, &scored),
-        report.report
-    )
-}
-
-fn score_table(report: &Report, scored: &[Scored]) -> String {
-    let mut rows = Vec::new();
-    for own in scored {
-        let is_pretrained =
-            report.models.iter().any(|model| model.name == own.model && model.pretrained.is_some());
-        let remarks =
-            [(is_pretrained, " (pretrained)"), (own.is_post_processed, " (post-processed)")];
-        let name: String = remarks
-            .iter()
-            .filter(|remark| remark.0)
-            .fold(own.model.into(), |name, remark| name + remark.1);
-        for label in &report.labels {
-            let cells =
-                vec![name.clone(), own.fold.clone(), own.seed.to_string(), label.name.clone()];
-            rows.extend(own.scores.dataset.get(&label.value).map(|dice| (cells, dice)));
-        }
-    }
-    match rows.is_empty() {
-        true => "Every case was trained on, so none is scored.\n".into(),
-        false => dice_table(&["model", "fold", "seed", "label"], rows) + "\n",
-    }
+    format!("{text}The report: {}", outcome.report)
 }

@@ -119,8 +119,8 @@ async fn run(
         observer: display.observer(),
         interrupt: crate::signals::interrupt()?,
     };
-    let report = cluster.run(study, store).await?;
-    output.print(&report, || crate::report::describe(&report))
+    let (report, findings) = cluster.run(study, store).await?;
+    output.print(&report, || crate::report::describe(&report, &findings))
 }
 
 async fn dry_run(mut study: Study, output: Output) -> anyhow::Result<()> {

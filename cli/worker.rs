@@ -23,9 +23,20 @@ pub async fn work(arguments: Worker) -> anyhow::Result<()> {
     let working = async {
         let leave = crate::signals::interrupt()?;
         let token = std::env::var(TOKEN_VARIABLE).context(TOKEN_VARIABLE)?;
-        let compute = Compute::open(Hardware::detect().choose(device.wish())?, gpu, threads)?;
-        let options =
-            willis_worker::Options { coordinator, token, name: name.clone(), compute, threads };
+        let device = Hardware::detect().choose(device.wish())?;
+        let options = willis_worker::Options {
+            coordinator,
+            token,
+            name: name.clone(),
+            compute: Compute::open(device, gpu, threads)?,
+            device: if device == DeviceKind::Cpu {
+                format!("cpu × {threads}")
+            } else {
+                device.to_string()
+            },
+            threads,
+            release_memory: || mimalloc::collect(true),
+        };
         willis_worker::work(options, leave).await
     };
     working.await.context(name)

@@ -7,9 +7,11 @@ use anyhow::{Context, anyhow};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use willis_proto::{Welcome, order};
+use willis_report::Findings;
 use willis_store::Folder;
-use willis_study::{Model, PlannedRun, RunSpec, Study};
+use willis_study::{Model, PlannedRun, RunId, RunSpec, Study};
 
+use crate::cohort::Cohort;
 use crate::deck::Dealer;
 use crate::ensemble::{Combined, Ensemble};
 use crate::gang::Attempt;
@@ -17,7 +19,7 @@ use crate::halt::Halt;
 use crate::preparation::PreparedData;
 use crate::records::{RunResult, Term};
 use crate::server::Worker;
-use crate::{Interrupted, Observer, Report, schedule};
+use crate::{Interrupted, Observer, Report, findings, schedule};
 
 /// If gangs need longer than this to save and stop, a failure is told without waiting for them.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -28,34 +30,46 @@ pub(crate) async fn conduct(
     mut workers: Vec<Worker>,
     observer: &Observer,
     halt: &Halt,
-) -> anyhow::Result<Report> {
+) -> anyhow::Result<(Report, Findings)> {
     let welcome = Welcome { store: store.to_string() };
     workers.iter().for_each(|worker| worker.send(order::Body::Welcome(welcome.clone())));
     let mut dealer = Dealer { workers: &mut workers, observer };
-    let data = tokio::select! {
-        biased;
-        () = halt.halted() => return Err(Interrupted.into()),
-        data = PreparedData::gather(&mut study, store, &mut dealer) => data?,
-    };
+    let data = unless_halted(halt, PreparedData::gather(&mut study, store, &mut dealer)).await?;
     tracing::info!("prepared {} cases; {} were in the store already", data.fresh, data.reused);
 
+    let cohorts = unless_halted(halt, Cohort::all(&study, &data)).await?;
     // Only now, because a study that is refused must not displace a coordinator that is at work.
     let term = Term::claim(store, &study.name).await?;
     let conductor = Conductor { study: &study, data: &data, observer, halt };
     let work = async {
         let results = conductor.run_all(&term, &mut workers).await?;
-        tokio::select! {
-            combined = conductor.combine(&term, &mut workers) => anyhow::Ok((results, combined?)),
-            () = halt.halted() => halt.outcome().and(Err(Interrupted.into())),
-        }
+        let conclusion = async {
+            let combined = conductor.combine(&term, &mut workers).await?;
+            let report = Report::new(&study, &term, &data, results, combined);
+            let findings = findings::gather(&study, &data, cohorts, &report)
+                .await
+                .context("cannot make the report")?;
+            let findings = term.publish(findings, &report).await?;
+            Ok((report, findings))
+        };
+        unless_halted(halt, conclusion).await
     };
-    let (results, combined) = tokio::select! {
-        outcome = work => outcome?,
+    tokio::select! {
+        outcome = work => outcome,
         never = conductor.watch(&term) => match never {},
-    };
-    let report = Report::new(&study, &term, &data, results, combined);
-    store.put_object(&term.report_name(), serde_json::to_vec_pretty(&report)?.into()).await?;
-    Ok(report)
+    }
+}
+
+/// For work that has nothing to save.
+async fn unless_halted<T>(
+    halt: &Halt,
+    work: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    tokio::select! {
+        biased;
+        () = halt.halted() => halt.outcome().and(Err(Interrupted.into())),
+        outcome = work => outcome,
+    }
 }
 
 struct Conductor<'a> {
@@ -104,7 +118,7 @@ impl Conductor<'_> {
             );
         }
 
-        let mut gangs = FuturesUnordered::new();
+        let (mut gangs, mut ensembles) = (FuturesUnordered::new(), FuturesUnordered::new());
         loop {
             while !self.halt.is_halted()
                 && let Some(run) = waiting.pop_front_if(|run| gang_sizes[*run] <= idle.len())
@@ -113,9 +127,25 @@ impl Conductor<'_> {
                 let attempt = self.attempt(term, &self.data.settled.runs[run], runs[run].1);
                 gangs.push(async move { (run, attempt.carry_out(&mut members).await, members) });
             }
-            let Some((run, result, members)) = gangs.next().await else { break };
-            results[run] = result;
-            idle.extend(members);
+            tokio::select! {
+                Some((run, result, members)) = gangs.next() => {
+                    results[run] = result;
+                    idle.extend(members);
+                    // A model can be used as soon as its folds are done, however long the others take.
+                    let (RunId { seed, .. }, model) = runs[run];
+                    let mut siblings = runs.iter().zip(&results).filter(|((id, _), _)| id.model == model.name && id.seed == seed);
+                    if siblings.all(|(_, result)| result.is_some()) {
+                        let ensemble = Ensemble { study: self.study, data: self.data, model, seed, term };
+                        ensembles.push(async move { ensemble.assemble().await });
+                    }
+                }
+                Some(assembled) = ensembles.next() => {
+                    if let Err(error) = assembled {
+                        self.halt.fail(error);
+                    }
+                }
+                else => break,
+            }
         }
         self.halt.outcome()?;
         Ok(results

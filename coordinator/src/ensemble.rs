@@ -68,29 +68,21 @@ struct Predicted {
 }
 
 impl Ensemble<'_> {
-    /// Does whatever the store does not hold yet for the folds that are finished.
-    pub async fn combine(&self, dealer: &mut Dealer<'_>) -> anyhow::Result<Combined> {
+    /// Commits the ensemble of the folds that are finished, unless the store holds it. The test set
+    /// is left for [`Self::combine`].
+    pub async fn assemble(&self) -> anyhow::Result<Combined> {
         let Self { study, data, model, seed, term } = *self;
         let (folder, mut runs) = (term.seed_folder(&model.name, seed), BTreeMap::new());
         for fold in 0..study.folds.len() {
-            let result =
-                term.run(&RunId { model: model.name.clone(), fold, seed }).result().await?;
-            runs.extend(result.map(|result| (fold, result)));
+            let id = RunId { model: model.name.clone(), fold, seed };
+            runs.extend(term.run(&id).result().await?.map(|result| (fold, result)));
         }
-        let post_processing: Option<PostProcessing> =
-            match model.settings.post_processing && runs.len() > 1 {
-                true => Some(
-                    first_recorded(
-                        &term.store,
-                        &format!("{folder}/post-processing-{}.json", runs.len()),
-                        self.post_process(&runs),
-                    )
-                    .await?,
-                ),
-                false => None,
-            };
-        let steps = post_processing.as_ref().map(|chosen| &chosen.steps[..]);
-
+        let mut post_processing: Option<PostProcessing> = None;
+        if model.settings.post_processing && runs.len() > 1 {
+            let record = format!("{folder}/post-processing-{}.json", runs.len());
+            post_processing =
+                Some(first_recorded(&term.store, &record, self.post_process(&runs)).await?);
+        }
         let member = |(&fold, run): (&usize, &RunResult)| Member {
             fold,
             weights: relative(&run.weights, &folder),
@@ -98,37 +90,32 @@ impl Ensemble<'_> {
         let bundle = Bundle {
             pipeline: data.settled.pipelines[&model.name].clone(),
             members: runs.iter().map(member).collect(),
-            post_processing: steps.unwrap_or_default().into(),
+            post_processing: post_processing
+                .iter()
+                .flat_map(|chosen| chosen.steps.clone())
+                .collect(),
             training: Some(training(study, model, seed)),
         };
         let manifest = format!("{folder}/{}", Bundle::ensemble_name(runs.len()));
-        // An earlier term has made the same of the same folds.
+        // Whoever came first has made the same of the same folds.
         let _ = term.store.commit(&manifest, &bundle).await?;
+        let (model, folds) = (model.name.clone(), runs.into_keys().collect());
+        Ok(Combined { model, seed, folds, folder, post_processing, test: None })
+    }
 
-        let mut test = None;
-        if let Some(dataset) = &study.test {
-            let surveys = &data.test_surveys[&model.settings.channels];
-            let contents: BTreeMap<_, _> =
-                surveys.iter().map(|(id, survey)| (id, &survey.content)).collect();
-            let record =
-                format!("{folder}/test-{}-{}.json", runs.len(), Digest::of_value(&contents));
-            test = Some(
-                first_recorded(
-                    &term.store,
-                    &record,
-                    self.test(dataset, surveys, &manifest, steps, dealer),
-                )
-                .await?,
-            );
-        }
-        Ok(Combined {
-            model: model.name.clone(),
-            seed,
-            folds: runs.into_keys().collect(),
-            folder,
-            post_processing,
-            test,
-        })
+    /// The ensemble, with its scores on the test set.
+    pub async fn combine(&self, dealer: &mut Dealer<'_>) -> anyhow::Result<Combined> {
+        let combined = self.assemble().await?;
+        let Some(dataset) = &self.study.test else { return Ok(combined) };
+        let (folder, size) = (&combined.folder, combined.folds.len());
+        let surveys = &self.data.test_surveys[&self.model.settings.channels];
+        let contents: BTreeMap<_, _> = surveys.iter().map(|(id, own)| (id, &own.content)).collect();
+        let record = format!("{folder}/test-{size}-{}.json", Digest::of_value(&contents));
+        let manifest = format!("{folder}/{}", Bundle::ensemble_name(size));
+        let steps = combined.post_processing.as_ref().map(|chosen| &chosen.steps[..]);
+        let work = self.test(dataset, surveys, &manifest, steps, dealer);
+        let test = Some(first_recorded(&self.term.store, &record, work).await?);
+        Ok(Combined { test, ..combined })
     }
 
     async fn post_process(
@@ -155,7 +142,10 @@ impl Ensemble<'_> {
                 )
                 .await;
             let folder = self.folder(&format!("post-processed/fold-{fold}"));
-            folds.insert(*fold, self.score(own, &steps, &runs[fold].predictions, folder).await?);
+            folds.insert(
+                *fold,
+                self.score(dataset, own, &steps, &runs[fold].predictions, folder).await?,
+            );
         }
         Ok(PostProcessing { steps: self.choose(by_fold.values().flatten()).await, folds })
     }
@@ -180,7 +170,7 @@ impl Ensemble<'_> {
             dealer.deal(&dataset.folder, &jobs, Problems::default()).await?.results;
         let cases = self.read(dataset, surveys, surveys.keys().zip(&masks)).await?;
         let score = async |steps| {
-            self.score(&cases, steps, &folder, self.folder("post-processed/test")).await
+            self.score(dataset, &cases, steps, &folder, self.folder("post-processed/test")).await
         };
         let post_processed = match steps {
             Some(steps) => Some(score(steps).await?),
@@ -228,7 +218,8 @@ impl Ensemble<'_> {
     }
 
     async fn choose(&self, cases: impl Iterator<Item = &Arc<Predicted>>) -> Vec<Cleaning> {
-        let (cases, rules): (Vec<_>, _) = (cases.cloned().collect(), rules(self.study));
+        let (cases, rules): (Vec<_>, _) =
+            (cases.cloned().collect(), rules(self.study, &self.study.dataset));
         compute(move || {
             choose_post_processing(&Vec::from_iter(cases.iter().map(|case| &case.pair)), &rules)
         })
@@ -238,13 +229,14 @@ impl Ensemble<'_> {
     /// The scores after some steps. Without any, the masks stay those in `plain_folder`.
     async fn score(
         &self,
+        dataset: &Dataset,
         cases: &[Arc<Predicted>],
         steps: &[Cleaning],
         plain_folder: &str,
         folder: String,
     ) -> anyhow::Result<Masks> {
         let score = async |case: &Arc<Predicted>| {
-            let (own, steps, rules) = (case.clone(), steps.to_vec(), rules(self.study));
+            let (own, steps, rules) = (case.clone(), steps.to_vec(), rules(self.study, dataset));
             let (overlap, file) = compute(move || {
                 let mut pair = own.pair.clone();
                 steps.iter().for_each(|step| step.apply(&mut pair.prediction));

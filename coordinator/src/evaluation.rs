@@ -13,13 +13,12 @@ use willis_study::{PreparedCase, RunSpec, Study};
 
 use crate::records::RunRecords;
 
-/// How a study scores.
-pub(crate) fn rules(study: &Study) -> Rules {
-    let Dataset { labelling, layout, .. } = &study.dataset;
+/// How a study scores the cases of its dataset or test set.
+pub(crate) fn rules(study: &Study, dataset: &Dataset) -> Rules {
     Rules {
         labels: study.scored_labels.clone(),
-        ignore: labelling.ignore,
-        connectivity: layout.connectivity(),
+        ignore: dataset.labelling.ignore,
+        connectivity: study.dataset.layout.connectivity(),
     }
 }
 
@@ -93,7 +92,7 @@ impl<'a> Evaluation<'a> {
             read_truth(dataset, id, &case.mask_digest).await?,
             dataset.folder.read(&files.images[0].file).await?,
         );
-        let rules = rules(self.study);
+        let rules = rules(self.study, dataset);
         let (overlap, file) = compute(move || {
             // A scan's header may state the grid otherwise than its mask's.
             let (geometry, voxels) =

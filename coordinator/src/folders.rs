@@ -12,13 +12,16 @@ use willis_imaging::{Connectivity, Label, Labelling, nifti_stem};
 use willis_scoring::{Overlap, Pair, Rules, Scores};
 use willis_store::Folder;
 
-/// What to do about a true mask that has no prediction.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unpredicted {
-    /// It is an error: leaving out the cases that a tool failed on flatters it.
-    Refuse,
-    /// It is left out, as when the predictions are those of one fold.
-    Skip,
+/// How to score.
+#[derive(Clone, Debug)]
+pub struct Scoring {
+    /// Whether a true mask without a prediction is left out, as when the predictions are those of
+    /// one fold. Otherwise it is an error: leaving out the cases that a tool failed on flatters it.
+    pub only_predicted: bool,
+    /// What makes one lesion.
+    pub connectivity: Connectivity,
+    /// The only values that masks may hold, unless the truth is a dataset.
+    pub labels: Option<Vec<u16>>,
 }
 
 /// The scores of one folder against another.
@@ -26,7 +29,9 @@ pub enum Unpredicted {
 pub struct FolderScores {
     /// Those that the dataset declares, or else every value but 0 in any mask.
     pub labels: Vec<u16>,
-    /// For each of those.
+    /// What counted as one lesion.
+    pub connectivity: Connectivity,
+    /// For each of those labels.
     #[serde(flatten)]
     pub scores: Scores,
     /// True masks that were left out for want of a prediction.
@@ -40,7 +45,7 @@ pub struct FolderScores {
 pub async fn score_folders(
     truth: &str,
     prediction: &str,
-    unpredicted: Unpredicted,
+    scoring: Scoring,
 ) -> anyhow::Result<FolderScores> {
     let (truth, prediction) = tokio::try_join!(Masks::list(truth), Masks::list(prediction))?;
     let mut problems = Problems::default();
@@ -48,19 +53,29 @@ pub async fn score_folders(
         problems.0.push(Problem::new(name, format!("{} has no case of that name", truth.folder)));
     }
     let missing: Vec<_> = truth.lacking_in(&prediction).collect();
-    let refused = unpredicted == Unpredicted::Refuse && !missing.is_empty();
+    let refused = !scoring.only_predicted && !missing.is_empty();
     if refused {
         problems.0.extend(missing.iter().map(|name| Problem::new(name, "it has no prediction")));
     }
 
-    let declared = truth.declared.as_ref();
+    ensure!(
+        truth.declared.is_none() || scoring.labels.is_none(),
+        "{} is a dataset, which declares its own labels; leave out --labels",
+        truth.folder
+    );
+    let (asked, connectivity) = (scoring.labels.as_deref().map(plain_labels), scoring.connectivity);
+    let declared = truth.declared.as_ref().or(asked.as_ref());
     let compare = async |id: &String| {
         let masks = tokio::join!(truth.read(id, declared), prediction.read(id, declared));
         let mut problems = Problems::default();
         match (problems.check(masks.0), problems.check(masks.1)) {
             (Some(truth), Some(prediction)) => {
                 let declared = declared.cloned();
-                Ok((id.clone(), compute(move || Compared::new(truth, prediction, declared)).await?))
+                Ok((
+                    id.clone(),
+                    compute(move || Compared::new(truth, prediction, declared, connectivity))
+                        .await?,
+                ))
             }
             _ => Err(problems),
         }
@@ -73,24 +88,32 @@ pub async fn score_folders(
         .await;
     let pairs: BTreeMap<_, _> =
         outcomes.into_iter().filter_map(|outcome| problems.check(outcome)).collect();
+    let notes: Vec<_> = pairs.values().flat_map(|pair| pair.notes.clone()).collect();
+    let labels = match declared {
+        Some(own) => Ok(own.labels.iter().map(|label| label.value).collect()),
+        None => found_labels(&pairs, &notes)
+            .map_err(|error| Problem::new(prediction.folder.to_string(), error)),
+    };
+    let labels: Vec<_> = problems.check(labels).unwrap_or_default();
     problems.into_result().map_err(|problems| {
         let hint =
             if refused { "\nTo score only the predicted cases, add --only-predicted." } else { "" };
         anyhow!("these masks cannot be scored:{problems}{hint}")
     })?;
-
-    let notes: Vec<_> = pairs.values().flat_map(|pair| pair.notes.clone()).collect();
-    let labels = declared.map_or_else(
-        || found_labels(&pairs, &notes),
-        |own| Ok(own.labels.iter().map(|label| label.value).collect()),
-    )?;
     let overlaps = pairs.into_iter().map(|(id, pair)| (id, pair.overlap)).collect();
     Ok(FolderScores {
         scores: Scores::new(&labels, &overlaps),
         labels,
+        connectivity,
         unpredicted: missing.len(),
         notes,
     })
+}
+
+/// Ascending, and each once.
+fn plain_labels(values: &[u16]) -> Labelling {
+    let labels = BTreeSet::from_iter(values).into_iter().map(|&value| Label::new(value, ""));
+    Labelling { labels: labels.collect(), ignore: None }
 }
 
 /// The labels of all masks, provided that they mean the same in each.
@@ -198,6 +221,7 @@ impl Compared {
         truth: (String, Mask),
         prediction: (String, Mask),
         declared: Option<Labelling>,
+        connectivity: Connectivity,
     ) -> Result<Self, Problem> {
         let grid = truth.1.geometry.grid();
         prediction.1.geometry.grid().check_same(grid).map_err(|error| {
@@ -206,20 +230,12 @@ impl Compared {
         let note = |(address, mask): &(String, Mask)| {
             Some(Problem::read_as_one(address, mask.labels.read_as_one?))
         };
-        let Labelling { labels, ignore } = declared.unwrap_or_else(|| {
-            let present: BTreeSet<_> =
-                truth.1.labels.present.iter().chain(&prediction.1.labels.present).collect();
-            Labelling {
-                labels: present.into_iter().map(|&value| Label::new(value, "")).collect(),
-                ignore: None,
-            }
-        });
+        let present =
+            || plain_labels(&[&truth.1.labels.present[..], &prediction.1.labels.present].concat());
+        let Labelling { labels, ignore } = declared.unwrap_or_else(present);
         let pair = Pair { truth: truth.1.sparse(), prediction: prediction.1.sparse() };
         Ok(Self {
-            overlap: Overlap::count(
-                &pair,
-                &Rules { labels, ignore, connectivity: Connectivity::Corners },
-            ),
+            overlap: Overlap::count(&pair, &Rules { labels, ignore, connectivity }),
             notes: [&truth, &prediction].into_iter().filter_map(note).collect(),
             labels: [truth.1.labels.present, prediction.1.labels.present],
         })

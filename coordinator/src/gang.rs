@@ -1,11 +1,14 @@
 //! Seeing one run through with a gang of workers.
 
+use std::time::Instant;
+
 use anyhow::{Context, anyhow, bail, ensure};
 use futures::FutureExt;
 use futures::future::select_all;
 
 use willis_proto::worker_message::Body;
-use willis_proto::{Checkpoint, StartRun, StopRun, order};
+use willis_proto::{Checkpoint, Hello, StartRun, StopRun, order};
+use willis_report::History;
 use willis_store::Object;
 use willis_study::{Bundle, Member, Model, RunSpec, Study};
 
@@ -36,6 +39,19 @@ struct Gathered<'a> {
     evaluation: Evaluation<'a>,
     /// The first, with the name of the member that reported it.
     interruption: Option<String>,
+    /// The device time in it is that of earlier gangs.
+    history: History,
+    started: Instant,
+    members: usize,
+}
+
+impl Gathered<'_> {
+    /// Up to now.
+    fn history(&self) -> History {
+        let mut history = self.history.clone();
+        history.device_seconds += self.started.elapsed().as_secs_f64() * self.members as f64;
+        history
+    }
 }
 
 impl Attempt<'_> {
@@ -48,7 +64,7 @@ impl Attempt<'_> {
             match gathered.interruption {
                 _ if self.halt.is_halted() => Ok(None),
                 Some(reason) => Err(anyhow!("{reason}; run the same command again to resume")),
-                None => self.commit(gathered, members.len()).await.map(Some),
+                None => self.commit(gathered).await.map(Some),
             }
         };
         let outcome = outcome.await;
@@ -108,6 +124,9 @@ impl Attempt<'_> {
             weights: None,
             evaluation,
             interruption: None,
+            history: History::default(),
+            started: Instant::now(),
+            members: members.len(),
         };
         let (mut active, mut stopped): (Vec<_>, _) = (members.iter_mut().collect(), false);
         while !active.is_empty() {
@@ -123,7 +142,10 @@ impl Attempt<'_> {
             };
             match message {
                 Ok(Body::RunEnded(ended)) => {
-                    let name = &active.remove(index).hello.name;
+                    let Hello { name, device, .. } = &active.remove(index).hello;
+                    gathered.history.device.clone_from(device);
+                    gathered.history.peak_memory_mib =
+                        gathered.history.peak_memory_mib.max(ended.peak_memory_mib);
                     let own = ended.interruption.map(|reason| format!("{name} left: {reason}"));
                     gathered.interruption = gathered.interruption.take().or(own);
                 }
@@ -149,6 +171,13 @@ impl Attempt<'_> {
                 None => {
                     let step = started.step;
                     (gathered.start_step, gathered.saved_step) = (Some(step), step);
+                    let restored = self
+                        .records
+                        .checkpoints()
+                        .await?
+                        .into_iter()
+                        .find(|saved| saved.step == step);
+                    gathered.history = restored.map(|saved| saved.history).unwrap_or_default();
                     (self.observer)(Progress::Started {
                         run,
                         step,
@@ -158,10 +187,12 @@ impl Attempt<'_> {
                 }
             },
             Body::StepTaken(taken) => {
+                gathered.history.record(taken.step, *steps, taken.loss);
                 (self.observer)(Progress::Stepped { run, step: taken.step, loss: taken.loss })
             }
             Body::CheckpointSaved(Checkpoint { step, object: Some(object) }) => {
-                let checkpoint = SavedCheckpoint { step, object: object.into() };
+                let checkpoint =
+                    SavedCheckpoint { step, object: object.into(), history: gathered.history() };
                 self.records.commit_checkpoint(&checkpoint, gathered.saved_step).await?;
                 gathered.saved_step = step;
                 if self.halt.is_halted() {
@@ -182,8 +213,9 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    async fn commit(&self, gathered: Gathered<'_>, members: usize) -> anyhow::Result<RunResult> {
-        let Self { run, records, .. } = self;
+    async fn commit(&self, gathered: Gathered<'_>) -> anyhow::Result<RunResult> {
+        let (Self { run, records, .. }, history, members) =
+            (self, gathered.history(), gathered.members);
         let (scores, masks) = gathered.evaluation.finish()?;
         let (weights_step, weights) = gathered.weights.context("its leader stored no weights")?;
         let bundle = Bundle {
@@ -207,6 +239,7 @@ impl Attempt<'_> {
             predictions: records.predictions_folder(),
             masks,
             scores,
+            history,
         };
         Ok(records.commit_result(result).await?)
     }

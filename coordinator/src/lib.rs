@@ -1,14 +1,17 @@
 //! The coordinator: it deals cases and runs to workers, commits what they store, and scores their
 //! predictions. It is never part of a training step, and does not depend on Burn.
 
+mod cohort;
 mod conduct;
 mod deck;
 mod ensemble;
 mod evaluation;
+mod findings;
 mod folders;
 mod gang;
 mod halt;
 mod local;
+mod pictures;
 mod preparation;
 mod progress;
 mod records;
@@ -16,10 +19,11 @@ mod report;
 mod schedule;
 mod server;
 
-pub use self::folders::{FolderScores, Unpredicted, score_folders};
+pub use self::folders::{FolderScores, Scoring, score_folders};
 pub use self::halt::Interrupted;
 pub use self::local::{LocalCluster, WorkerLaunch};
 pub use self::progress::{Observer, Progress};
+pub use self::records::latest_findings;
 pub use self::report::{EnsembleReport, MasksReport, Report, RunReport};
 
 /// A value that nobody else can guess.

@@ -8,6 +8,7 @@ use futures::FutureExt;
 use futures::future::{join_all, select_all};
 use tokio::process::Child;
 use tokio_util::sync::CancellationToken;
+use willis_report::Findings;
 use willis_store::Folder;
 use willis_study::Study;
 
@@ -45,7 +46,7 @@ pub struct LocalCluster<'a> {
 impl LocalCluster<'_> {
     /// Runs or resumes the study. No worker outlives this call, nor, since a worker ends with its
     /// connection, this process.
-    pub async fn run(self, study: Study, store: &Folder) -> anyhow::Result<Report> {
+    pub async fn run(self, study: Study, store: &Folder) -> anyhow::Result<(Report, Findings)> {
         let mut server = Server::start()?;
         let spawn = |index| {
             let coordinator = format!("http://{}", server.address);

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 use willis_imaging::{Cleaning, Connectivity, Label};
+use willis_report::{History, PAGE};
 use willis_scoring::Scores;
 use willis_study::{Model, RunId, Study};
 
@@ -14,7 +15,7 @@ use crate::records::{RunResult, Term};
 pub struct Report {
     /// Its name.
     pub study: String,
-    /// The path or URL of this report.
+    /// The path or URL of its HTML report, beside which lie the other formats.
     pub report: String,
     /// That of its split, as nnU-Net's `splits_final.json`.
     pub split: String,
@@ -48,6 +49,12 @@ pub struct RunReport {
     pub resumed_from: Option<u64>,
     /// The step after which its weights were kept: the last, unless validation chose another.
     pub weights_step: u64,
+    /// The time that it took, times its workers.
+    pub device_hours: f64,
+    /// The most that one worker held.
+    pub peak_memory_mib: u64,
+    #[serde(skip)]
+    pub(crate) history: History,
     /// How its last gang divided the batch.
     pub slots_per_worker: Vec<usize>,
     /// The folder of the trained model.
@@ -141,10 +148,13 @@ impl Report {
             weights: store.address(&result.weights.name),
             predictions: store.address(&result.predictions),
             scores: result.scores,
+            device_hours: result.history.device_seconds / 3600.0,
+            peak_memory_mib: result.history.peak_memory_mib,
+            history: result.history,
         };
         Self {
             study: study.name.clone(),
-            report: store.address(&term.report_name()),
+            report: store.address(&term.report_name(PAGE)),
             split: store.address(&term.split_name()),
             connectivity: study.dataset.layout.connectivity(),
             ensembles: combined.iter().map(ensemble).collect(),

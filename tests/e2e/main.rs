@@ -9,6 +9,7 @@ mod predict;
 mod pretrained;
 mod real;
 mod recovery;
+mod report;
 mod score;
 mod study;
 mod support;

@@ -131,7 +131,7 @@ fn folds_choose_each_others_post_processing_and_meet_the_test_set_together() {
         );
     }
     assert_eq!(lab.json(train)["ensembles"], report["ensembles"]);
-    assert!(lab.text(train).contains("unet-2d (post-processed)  test set"));
+    assert!(lab.text(train).contains("unet-2d, not post-processed"));
 
     study("data", "folds = 3");
     lab.refuses(train, &["[data] test", "same scan"]);

@@ -143,6 +143,8 @@ fn a_bundle_repeats_its_runs_masks_from_a_dataset_as_it_is_shipped() {
         );
     }
     assert_eq!(lab.json("predict --model bundle --out data/out data")["skipped"], 6);
+    let second = lab.json("predict --model bundle --out data/second data");
+    assert_eq!(second["cases"].as_array().unwrap().len(), 6);
     lab.refuses("export --model bundle --out data", &["empty folder"]);
 }
 
@@ -194,6 +196,12 @@ fn bad_and_unusual_scans_are_named_and_the_rest_are_finished() {
     copy("cut", 2);
     let summary = lab.json("predict --model store --out out in/cut_adc.nii.gz in/cut_dwi.nii.gz");
     assert_eq!((&summary["skipped"], table(&lab, "out").len()), (&json!(0), 4));
+
+    // A scan keeps its name when another of that name arrives.
+    copy("later/good", 4);
+    assert!(!lab.run(predict).status.success());
+    let names: Vec<_> = table(&lab, "out").into_iter().map(|row| row["case"].clone()).collect();
+    assert_eq!(names[3..6], ["good", "later_good", ""]);
 
     // No file is taken for another's result, or overwritten.
     copy("good", 3);

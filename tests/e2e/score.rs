@@ -6,33 +6,59 @@ use crate::support::{Lab, isles_file};
 
 const METRICS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/metrics");
 
-/// Compares the keys that both have, and returns their number.
-fn compare(found: &Value, expected: &Value, context: &str) -> usize {
-    let shared =
-        found.as_object().unwrap().iter().filter_map(|(key, a)| Some((key, a, expected.get(key)?)));
-    let check = |(key, a, b): &(&String, &Value, &Value)| match (a.as_f64(), b.as_f64()) {
-        (Some(a), Some(b)) => assert!((a - b).abs() <= 1e-9, "{context} {key}: {a} is not {b}"),
-        _ => assert!(a.is_null() && b.is_null(), "{context} {key}: {a} is not {b}"),
+/// Compares every key that was found, and returns their number. Lesion-wise keys are expected
+/// under `suffix`.
+fn compare(found: &Value, expected: &Value, suffix: &str, context: &str) -> usize {
+    let of_key = |(key, a): (&String, &Value)| {
+        let (name, context) = (
+            format!("{key}{}", if key.starts_with("lesion") { suffix } else { "" }),
+            format!("{context} {key}"),
+        );
+        let b = expected.get(name).unwrap_or_else(|| panic!("{context} has no reference"));
+        // MONAI works in 32 bits.
+        let is_monais =
+            [" asd", " assd", " hd", " nsd"].iter().any(|start| context.contains(start));
+        match (a.as_f64(), b.as_f64()) {
+            _ if a.is_object() => return compare(a, b, suffix, &context),
+            (Some(a), Some(b)) => assert!(
+                (a - b).abs() <= if is_monais { 1e-5 * b.max(1.0) } else { 1e-9 },
+                "{context}: {a} is not {b}"
+            ),
+            _ => assert_eq!(a, b, "{context}"),
+        }
+        1
     };
-    shared.inspect(check).count()
+    found.as_object().unwrap().iter().filter(|(key, _)| *key != "empty_cases").map(of_key).sum()
 }
 
 #[test]
 fn scores_match_the_reference_packages() {
     let lab = Lab::new();
     lab.link("metrics", METRICS);
-    let found = lab.json("score --truth metrics/truth --prediction metrics/prediction");
     let expected: Value = serde_json::from_str(include_str!("../metrics/expected.json")).unwrap();
-    assert_eq!(found["labels"], expected["labels"]);
-    for label in ["1", "2", "3"] {
-        assert_eq!(compare(&found["dataset"][label], &expected["dataset"][label], label), 15);
-        let lesion_f1 = &expected["dataset"][label]["over_cases"]["lesion_f1"]["mean"];
-        assert_eq!(compare(&found["dataset"][label], &json!({ "lesion_f1": lesion_f1 }), label), 1);
-        for (name, case) in expected["cases"].as_object().unwrap() {
+    for (flag, suffix, connectivity) in [("", "", 26), (" --connectivity 6", "_6conn", 6)] {
+        let found =
+            lab.json(&format!("score --truth metrics/truth --prediction metrics/prediction{flag}"));
+        assert_eq!(
+            (&found["labels"], &found["connectivity"]),
+            (&expected["labels"], &json!(connectivity))
+        );
+        for label in ["1", "2", "3"] {
             assert_eq!(
-                compare(&found["cases"][name]["labels"][label], &case["labels"][label], name),
-                16
+                compare(&found["dataset"][label], &expected["dataset"][label], suffix, label),
+                15 + 9 * 6
             );
+            for (name, case) in expected["cases"].as_object().unwrap() {
+                assert_eq!(
+                    compare(
+                        &found["cases"][name]["labels"][label],
+                        &case["labels"][label],
+                        suffix,
+                        name
+                    ),
+                    28
+                );
+            }
         }
     }
 }
@@ -58,8 +84,14 @@ fn unmatched_names_and_grids_are_listed_together() {
         ("prediction/other-grid", "anisotropic"),
         ("truth/forgotten", "identical"),
         ("prediction/stray", "identical"),
+        ("truth/more-labels", "multi_label"),
+        ("prediction/more-labels", "multi_label"),
     ]);
     lab.refuses(SCORE, &["other-grid", "forgotten", "stray"]);
+    lab.refuses(
+        &format!("{SCORE} --labels 1,2"),
+        &["other-grid", "forgotten", "stray", "prediction/more-labels", "[1, 2, 3]"],
+    );
 }
 
 #[test]

@@ -14,13 +14,15 @@ fn the_demo_learns_and_its_masks_score_the_same_from_outside() {
     let run = &result["runs"][0];
     assert_eq!((&run["state"], &run["slots_per_worker"]), (&json!("finished"), &json!([8, 8])));
     assert!(volume_dice(run, "1") > 0.7, "{run}");
-    let report: Value =
-        serde_json::from_slice(&std::fs::read(path_in(&result["report"])).unwrap()).unwrap();
+    let report: Value = serde_json::from_slice(
+        &std::fs::read(path_in(&result["report"]).with_file_name("train.json")).unwrap(),
+    )
+    .unwrap();
     assert_eq!(report, result);
     assert!(path_in(&run["bundle"]).join("bundle.json").exists());
 
     lab.link("predictions", path_in(&run["predictions"]));
-    lab.link("truth", path_in(&result["report"]).ancestors().nth(4).unwrap().join("demo-data"));
+    lab.link("truth", path_in(&result["report"]).ancestors().nth(5).unwrap().join("demo-data"));
     let scored = lab.json("score --truth truth --prediction predictions --only-predicted");
     assert_eq!((&scored["dataset"], &scored["cases"]), (&run["dataset"], &run["cases"]));
 }

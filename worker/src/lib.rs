@@ -41,13 +41,18 @@ pub struct Options {
     pub name: String,
     /// The open device.
     pub compute: Compute,
+    /// Its name in reports.
+    pub device: String,
     /// The threads that it has.
     pub threads: usize,
+    /// Makes the allocator hand freed memory back, so that one run's peak is not charged to the next.
+    pub release_memory: fn(),
 }
 
 /// What all of a worker's tasks share.
 struct Workplace {
     compute: Compute,
+    release_memory: fn(),
     desk: Desk,
     store: Folder,
     cache: CaseCache,
@@ -64,6 +69,7 @@ pub async fn work(options: Options, leave: CancellationToken) -> anyhow::Result<
     let hello = proto::Hello {
         name: options.name.clone(),
         threads: options.threads as u32,
+        device: options.device.clone(),
         ring_address: ring_listener.local_addr()?.to_string(),
     };
     outbox.send(Body::Hello(hello)).await;
@@ -76,6 +82,7 @@ pub async fn work(options: Options, leave: CancellationToken) -> anyhow::Result<
     let cache = CaseCache::new(store.clone());
     let workplace = Workplace {
         compute: options.compute,
+        release_memory: options.release_memory,
         desk: Desk::default(),
         store,
         cache,

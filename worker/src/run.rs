@@ -57,13 +57,17 @@ pub fn take_part(
     let network = Arc::new(Network::new(run.pipeline.network.clone()));
     let member =
         Member { workplace, order, samples: Samples::new(&run)?, run: &run, network, stop };
-    match member.train_and_predict() {
-        Ok(()) => Ok(Body::RunEnded(RunEnded { interruption: None })),
-        Err(Exit::Interrupted(reason)) => {
-            Ok(Body::RunEnded(RunEnded { interruption: Some(reason) }))
-        }
-        Err(Exit::Failed(error)) => Err(error),
-    }
+    (workplace.release_memory)();
+    workplace.compute.forget_peak_memory();
+    let interruption = match member.train_and_predict() {
+        Ok(()) => None,
+        Err(Exit::Interrupted(reason)) => Some(reason),
+        Err(Exit::Failed(error)) => return Err(error),
+    };
+    Ok(Body::RunEnded(RunEnded {
+        interruption,
+        peak_memory_mib: workplace.compute.peak_memory_mib()?,
+    }))
 }
 
 struct Member<'a> {

@@ -9,7 +9,7 @@ use willis_dataset::Survey;
 use willis_dataset::split::Fold;
 use willis_imaging::Labelling;
 use willis_store::{Digest, Folder};
-use willis_study::{Part, Settings, Study, SurveysByChannels};
+use willis_study::{Part, Settings, Study, Surveys, SurveysByChannels};
 
 use super::{SPLIT, first_recorded};
 
@@ -38,16 +38,15 @@ pub async fn check_or_record(
     surveys: &SurveysByChannels,
 ) -> anyhow::Result<()> {
     let folder = super::study_folder(&study.name);
-    let digests = |settings: &Settings, of: fn(&Survey) -> &Digest| -> Digests {
-        surveys[&settings.channels]
-            .iter()
-            .map(|(id, case)| (id.clone(), of(case).clone()))
-            .collect()
+    let digests = |cases: &Surveys, of: fn(&Survey) -> &Digest| -> Digests {
+        cases.iter().map(|(id, case)| (id.clone(), of(case).clone())).collect()
     };
     let ours = Data {
         labelling: study.dataset.labelling.clone(),
         scored_labels: study.scored_values(),
-        masks: digests(&study.models[0].settings, |case| &case.mask_digest),
+        masks: digests(surveys.values().next().expect("a study has channels"), |case| {
+            &case.mask_digest
+        }),
         folds: study.folds.clone(),
     };
     let recorded =
@@ -60,7 +59,7 @@ pub async fn check_or_record(
         .await?;
 
     for model in &study.models {
-        let scans = digests(&model.settings, |case| &case.scan_digest);
+        let scans = digests(&surveys[&model.settings.channels], |case| &case.scan_digest);
         let pretrained = model
             .pretrained
             .as_ref()

@@ -8,15 +8,19 @@ use std::time::Duration;
 use anyhow::Context;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use willis_dataset::compute;
+use willis_report::{Comparison, Findings};
 use willis_store::{Created, Folder};
 use willis_study::RunId;
 
 pub(crate) use self::definition::check_or_record;
 pub(crate) use self::run::{RunRecords, RunResult, SavedCheckpoint};
+use crate::Report;
 
 /// How often a coordinator looks for a successor.
 const SUCCESSION_POLL: Duration = Duration::from_secs(2);
 
+const FINDINGS: &str = "findings.json";
 const SPLIT: &str = "splits_final.json";
 
 /// The manifest of this name. If there is none yet, `work` makes it.
@@ -88,7 +92,44 @@ impl Term {
         format!("{}/{SPLIT}", self.folder)
     }
 
-    pub fn report_name(&self) -> String {
-        format!("{}/reports/term-{}.json", self.folder, self.number)
+    pub fn report_name(&self, file: &str) -> String {
+        format!("{}/reports/term-{}/{file}", self.folder, self.number)
     }
+
+    /// Stores the report in every format, and what `train` prints as JSON.
+    pub async fn publish(&self, findings: Findings, outcome: &Report) -> anyhow::Result<Findings> {
+        let (findings, mut files) = compute(move || {
+            let files = Comparison::of(&findings).files();
+            (findings, files)
+        })
+        .await;
+        files.push(("train.json", serde_json::to_vec_pretty(outcome)?));
+        for (name, contents) in files {
+            self.store.put_object(&self.report_name(name), contents.into()).await?;
+        }
+        // The name is this term's own.
+        let _ = self.store.commit(&self.report_name(FINDINGS), &findings).await?;
+        Ok(findings)
+    }
+}
+
+/// Of the last `train` that ran a study to its end.
+pub async fn latest_findings(store: &Folder, study: &str) -> anyhow::Result<Findings> {
+    let folder = format!("{}/reports", study_folder(study));
+    let term = |name: &String| {
+        name.strip_prefix(&folder)?
+            .strip_prefix("/term-")?
+            .strip_suffix(FINDINGS)?
+            .strip_suffix('/')?
+            .parse::<u64>()
+            .ok()
+    };
+    let latest = store.list(&folder).await?.iter().filter_map(term).max();
+    let latest = latest.with_context(|| {
+        format!("{store} holds no finished study {study:?}; `willis train` runs or resumes one")
+    })?;
+    store
+        .manifest(&format!("{folder}/term-{latest}/{FINDINGS}"))
+        .await?
+        .context("its findings have vanished")
 }

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use serde::{Deserialize, Serialize};
+use willis_report::History;
 use willis_scoring::Scores;
 use willis_store::{Created, Error, Folder, Object};
 use willis_study::Bundle;
@@ -14,6 +15,7 @@ const WEIGHTS_FILE: &str = "weights.safetensors";
 pub struct SavedCheckpoint {
     pub step: u64,
     pub object: Object,
+    pub history: History,
 }
 
 /// The manifest that makes a run finished. Names are relative to the store.
@@ -29,6 +31,7 @@ pub struct RunResult {
     /// In the order of the scores' cases.
     pub masks: Vec<Object>,
     pub scores: Scores,
+    pub history: History,
 }
 
 /// One run's folder, as one term writes to it.

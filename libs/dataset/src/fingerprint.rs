@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 
+use willis_imaging::percentile;
+
 use crate::Survey;
 
 /// What a case gives to the pooled intensities. They are its quantiles, so all cases weigh equally
@@ -122,15 +124,6 @@ impl Fingerprint {
 fn mean_of(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     let count = values.len() as f64;
     values.sum::<f64>() / count
-}
-
-/// As NumPy's: linear between the two nearest of one or more values.
-pub fn percentile(values: impl IntoIterator<Item = f64>, percent: f64) -> f64 {
-    let mut values: Vec<_> = values.into_iter().collect();
-    values.sort_unstable_by(f64::total_cmp);
-    let place = percent / 100.0 * (values.len() - 1) as f64;
-    let (below, above) = (values[place as usize], values[place.ceil() as usize]);
-    below + (above - below) * place.fract()
 }
 
 #[cfg(test)]

@@ -83,7 +83,7 @@ impl Images {
         let marked = nonzero(grid.shape(), &self.channels);
         let cropped = bounds(&marked).map(|range| range.len());
         Look {
-            spacing: reversed(orientation.per_canonical_axis(self.geometry.spacing())),
+            spacing: reversed(orientation.per_canonical_axis(grid.spacing())),
             extent: reversed(orientation.canonical_shape()),
             cropped: reversed(orientation.per_canonical_axis(cropped)),
             zero_share: 1.0 - marked.count() as f64 / grid.voxel_count() as f64,

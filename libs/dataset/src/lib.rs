@@ -22,6 +22,7 @@ mod prepared;
 mod preprocess;
 mod problem;
 mod sample;
+mod sites;
 pub mod slices;
 pub mod split;
 mod survey;
@@ -29,7 +30,7 @@ mod survey;
 pub use self::appearance::Appearance;
 pub use self::cache::CaseCache;
 pub use self::case::{CaseFiles, Mask, Source};
-pub use self::fingerprint::{Fingerprint, Intensities, percentile};
+pub use self::fingerprint::{Fingerprint, Intensities};
 pub use self::images::{Frames, ImageFile, Images, Look};
 pub use self::inspect::{Inspection, inspect};
 pub use self::layout::{Case, Dataset, Description, Layout, Reader, is_hidden};
@@ -40,6 +41,7 @@ pub use self::prepared::CaseVoxels;
 pub use self::preprocess::{Interpolation, Placement, Preprocessing};
 pub use self::problem::{Problem, Problems};
 pub use self::sample::Sample;
+pub use self::sites::Sites;
 pub use self::survey::{CaseSummary, Survey};
 
 /// Runs heavy work off the threads that serve connections, which would otherwise stall.

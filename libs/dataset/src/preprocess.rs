@@ -96,8 +96,8 @@ impl Preprocessing {
             marked.as_ref().filter(|_| self.crop).map_or(shape.map(|side| 0..side), bounds),
         );
 
-        let [own, target] =
-            self.spacings(reversed(orientation.per_canonical_axis(images.geometry.spacing())));
+        let [own, target] = self
+            .spacings(reversed(orientation.per_canonical_axis(images.geometry.grid().spacing())));
         let (from, is_cubic) =
             (crop.clone().map(|range| range.len()), self.interpolation == Interpolation::Cubic);
         let thick = |spacings| thick_axis(spacings).filter(|_| is_cubic);

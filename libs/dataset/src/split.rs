@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+use willis_random::Key;
+
 use crate::Case;
 
 /// nnU-Net's, so that a dataset with one case per subject gets the folds that nnU-Net gives it.
@@ -34,8 +36,15 @@ impl Fold {
     }
 }
 
-/// Shuffles the subjects and cuts them into `count` groups, each of which validates one fold.
-pub fn by_subject(cases: &[Case], count: usize) -> anyhow::Result<Vec<Fold>> {
+/// The labelled millilitres of each subject, for groups that get an equal share of small and large.
+pub type Volumes<'a> = BTreeMap<&'a str, f64>;
+
+/// Divides the subjects into `count` groups, each of which validates one fold.
+pub fn by_subject(
+    cases: &[Case],
+    count: usize,
+    volumes: Option<&Volumes>,
+) -> anyhow::Result<Vec<Fold>> {
     let subjects = shuffled_subjects(cases);
     ensure!(count >= 2, "folds = {count}, but at least 2 are needed; `run = [0]` trains only one");
     ensure!(
@@ -43,18 +52,41 @@ pub fn by_subject(cases: &[Case], count: usize) -> anyhow::Result<Vec<Fold>> {
         "folds = {count}, but each fold needs a subject and the dataset has {}",
         subjects.len()
     );
-    let mut start = 0;
-    let folds = (0..count).map(|fold| {
-        let held_out = start..start + (subjects.len() - start).div_ceil(count - fold);
-        start = held_out.end;
-        let others = [&subjects[..held_out.start], &subjects[held_out.end..]].concat();
-        Fold {
-            train: cases_of(cases, &others),
-            val: cases_of(cases, &subjects[held_out]),
-            test: Vec::new(),
-        }
-    });
-    Ok(folds.collect())
+    let sizes: Vec<_> = (0..count).map(|fold| (subjects.len() - fold).div_ceil(count)).collect();
+    Ok(groups(subjects, &sizes, volumes).iter().map(|group| holding_out(cases, group)).collect())
+}
+
+/// The fold that validates on these subjects, and trains on all others.
+pub fn holding_out(cases: &[Case], subjects: &[&str]) -> Fold {
+    let (mut fold, val) = (all(cases), cases_of(cases, subjects));
+    fold.train.retain(|id| val.binary_search(id).is_err());
+    Fold { val, ..fold }
+}
+
+/// Of these sizes: consecutive, or dealt in the order of the volumes.
+fn groups<'a>(
+    mut subjects: Vec<&'a str>,
+    sizes: &[usize],
+    volumes: Option<&Volumes>,
+) -> Vec<Vec<&'a str>> {
+    let Some(volumes) = volumes else {
+        return sizes.iter().map(|&size| subjects.drain(..size).collect()).collect();
+    };
+    subjects.sort_by(|a, b| volumes[a].total_cmp(&volumes[b]));
+    let mut groups = vec![Vec::new(); sizes.len()];
+    for (dealt, subject) in (1..).zip(&subjects) {
+        // To the group that is furthest behind its share. Ties go at random, so that no group
+        // always gets the largest of a round.
+        let behind = |group: usize| {
+            (sizes[group] * dealt) as i64 - (groups[group].len() * subjects.len()) as i64
+        };
+        let open = (0..sizes.len()).filter(|&group| groups[group].len() < sizes[group]);
+        let group = open.max_by_key(|&group| {
+            (behind(group), Key::new(dealt as u64).permute(group, sizes.len()))
+        });
+        groups[group.expect("the sizes add up to the subjects")].push(*subject);
+    }
+    groups
 }
 
 /// One fold that trains on every case and scores none.
@@ -67,15 +99,19 @@ pub fn all(cases: &[Case]) -> Fold {
 }
 
 /// One fold with these numbers of training, validation and test subjects.
-pub fn by_counts(cases: &[Case], counts @ [train, val, _]: [usize; 3]) -> anyhow::Result<Fold> {
+pub fn by_counts(
+    cases: &[Case],
+    counts: [usize; 3],
+    volumes: Option<&Volumes>,
+) -> anyhow::Result<Fold> {
     let subjects = shuffled_subjects(cases);
     ensure!(
         !counts.contains(&0) && counts.into_iter().fold(0, usize::saturating_add) == subjects.len(),
         "counts = {counts:?}, but they must be above 0 and add up to the dataset's {} subjects",
         subjects.len()
     );
-    let [train, val, test] = [0..train, train..train + val, train + val..subjects.len()]
-        .map(|part| cases_of(cases, &subjects[part]));
+    let groups = groups(subjects, &counts, volumes);
+    let [train, val, test] = [0, 1, 2].map(|part| cases_of(cases, &groups[part]));
     Ok(Fold { train, val, test })
 }
 
@@ -166,7 +202,7 @@ mod tests {
 
     #[test]
     fn folds_are_those_of_nnunet() {
-        let folds = by_subject(&cases(12, |_| 1), 5).unwrap();
+        let folds = by_subject(&cases(12, |_| 1), 5, None).unwrap();
         let val: Vec<_> = folds.iter().map(|fold| fold.val.join(" ").replace("-0", "")).collect();
         assert_eq!(val, ["00 03 08", "07 10 11", "06 09", "01 04", "02 05"]);
     }
@@ -175,7 +211,7 @@ mod tests {
     fn every_case_validates_once_and_no_subject_leaks() {
         for (subjects, count) in (2..30).flat_map(|n| (2..=n.min(6)).map(move |k| (n, k))) {
             let cases = cases(subjects, |subject| 1 + subject % 3);
-            let folds = by_subject(&cases, count).unwrap();
+            let folds = by_subject(&cases, count, None).unwrap();
             let json = serde_json::to_vec(&folds).unwrap();
             assert_eq!(from_json(&json, &cases, &BTreeSet::new()).unwrap(), folds);
             assert!(folds.iter().all(|fold| fold.train.len() + fold.val.len() == cases.len()));
@@ -183,6 +219,27 @@ mod tests {
             validated.sort();
             assert!(validated.into_iter().eq(cases.iter().map(|case| &case.id)));
         }
+    }
+
+    #[test]
+    fn stratified_groups_each_get_their_share_of_every_size() {
+        let cases = cases(40, |_| 1);
+        // Ids are in the order of the volumes.
+        let volumes = cases
+            .iter()
+            .map(|case| (&*case.subject, case.subject.parse::<f64>().unwrap().exp()))
+            .collect();
+        let ranks =
+            |ids: &[String]| Vec::from_iter(ids.iter().map(|id| id[..2].parse::<usize>().unwrap()));
+        for fold in by_subject(&cases, 5, Some(&volumes)).unwrap() {
+            assert!(ranks(&fold.val).into_iter().map(|rank| rank / 5).eq(0..8), "{fold:?}");
+        }
+        let fold = by_counts(&cases, [20, 10, 10], Some(&volumes)).unwrap();
+        assert!(
+            [fold.val, fold.test]
+                .iter()
+                .all(|ids| ranks(ids).into_iter().map(|rank| rank / 4).eq(0..10))
+        );
     }
 
     #[test]

@@ -30,9 +30,28 @@ pub struct CaseSummary {
 }
 
 impl CaseSummary {
+    /// Of all its labels.
+    pub fn labelled_ml(&self) -> f64 {
+        self.label_voxels.values().sum::<u64>() as f64
+            * f64::from(self.spacing.iter().product::<f32>())
+            / 1000.0
+    }
+
     /// What a user should know of how the mask at this address was read.
     pub fn note(&self, mask_address: &str) -> Option<Problem> {
         self.read_as_one.map(|value| Problem::read_as_one(mask_address, value))
+    }
+}
+
+impl Plane {
+    /// Entry `k` is the number of these cases' slices whose mask has `k` separate pieces.
+    pub fn histogram<'a>(self, cases: impl IntoIterator<Item = &'a CaseSummary>) -> Vec<usize> {
+        let mut counts = vec![0];
+        for &components in cases.into_iter().flat_map(|case| &case.components[&self]) {
+            counts.resize(counts.len().max(components + 1), 0);
+            counts[components] += 1;
+        }
+        counts
     }
 }
 

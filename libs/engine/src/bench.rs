@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use nix::sys::resource::{UsageWho, getrusage};
 use willis_collective::Alone;
 use willis_dataset::Sample;
 use willis_imaging::Labelling;
@@ -15,7 +14,6 @@ use crate::{Compute, Role, State, Trainer};
 
 /// Untimed, as in the PyTorch baseline.
 const WARMUP_STEPS: u64 = 3;
-const MIB: u64 = 1 << 20;
 
 /// What [`time_step`] measured.
 #[derive(Clone, Debug)]
@@ -24,7 +22,7 @@ pub struct StepTiming {
     pub median_step_ms: f64,
     /// At that median.
     pub samples_per_s: f64,
-    /// The process's peak resident size; on a GPU, what its memory pool holds at the end.
+    /// See [`Compute::peak_memory_mib`].
     pub peak_memory_mib: u64,
     /// The network's weights.
     pub parameters: usize,
@@ -61,13 +59,10 @@ pub fn time_step(compute: Compute, settings: &Settings, steps: u64) -> anyhow::R
     timed.sort_by(f64::total_cmp);
     let median = (timed[(timed.len() - 1) / 2] + timed[timed.len() / 2]) / 2.0;
 
-    let resident_unit = if cfg!(target_os = "macos") { 1 } else { 1024 };
-    let resident = getrusage(UsageWho::RUSAGE_SELF)?.max_rss() as u64 * resident_unit;
-    let peak = compute.device.memory_pool_usage().map_or(resident, |pool| pool.bytes_reserved);
     Ok(StepTiming {
         median_step_ms: 1e3 * median,
         samples_per_s: settings.batch as f64 / median,
-        peak_memory_mib: peak / MIB,
+        peak_memory_mib: compute.peak_memory_mib()?,
         parameters,
     })
 }

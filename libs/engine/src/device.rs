@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{bail, ensure};
 use burn::tensor::{Device, Tensor, TensorData};
+use nix::sys::resource::{UsageWho, getrusage};
 use willis_dataset::Sample;
 use willis_kernels::{Kernels, Map};
 use willis_study::NetworkSpec;
@@ -105,6 +106,19 @@ impl Compute {
     /// The processor.
     pub fn cpu() -> Self {
         Self::on(Device::flex())
+    }
+
+    /// The process's peak resident size; on a GPU, what its memory pool has grown to.
+    pub fn peak_memory_mib(&self) -> anyhow::Result<u64> {
+        let resident_unit = if cfg!(target_os = "macos") { 1 } else { 1024 };
+        let resident = getrusage(UsageWho::RUSAGE_SELF)?.max_rss() as u64 * resident_unit;
+        Ok(self.device.memory_pool_usage().map_or(resident, |pool| pool.bytes_reserved) >> 20)
+    }
+
+    /// Starts that peak afresh. Only Linux can do so for a process.
+    pub fn forget_peak_memory(&self) {
+        self.device.memory_cleanup();
+        let _ = std::fs::write("/proc/self/clear_refs", "5");
     }
 
     fn on(device: Device) -> Self {

@@ -35,6 +35,15 @@ impl Trained {
             names = folder.list("").await?;
         }
         let newest = names.iter().filter_map(|name| Bundle::ensemble_size(name)).max();
+        let finished = names
+            .iter()
+            .filter(|name| name.starts_with("fold-") && name.ends_with("/result.json"))
+            .count();
+        if let Some(combined) = newest.filter(|&combined| combined < finished) {
+            bail!(
+                "{finished} folds of {folder} are finished, but only {combined} are combined; let `willis train` end"
+            );
+        }
         match newest.map(Bundle::ensemble_name) {
             _ if names.iter().any(|name| name == Bundle::MANIFEST) => {
                 Self::read(&folder, Bundle::MANIFEST, folds).await

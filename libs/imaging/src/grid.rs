@@ -12,6 +12,7 @@ pub(crate) type Affine = [[f64; 4]; 3];
 pub struct Grid {
     shape: [usize; 3],
     affine: Affine,
+    spacing: [f64; 3],
 }
 
 /// Why a grid is unusable, or differs from another.
@@ -31,7 +32,11 @@ pub enum GridError {
 impl Grid {
     /// Checks the transform.
     pub fn new(shape: [usize; 3], affine: Affine) -> Result<Self, GridError> {
-        let grid = Self { shape, affine };
+        let grid = Self {
+            shape,
+            affine,
+            spacing: [0, 1, 2].map(|axis| length(affine.map(|row| row[axis]))),
+        };
         let [a, b, c] = [0, 1, 2].map(|axis| grid.direction(axis));
         let determinant: f64 = (0..3)
             .map(|i| a[i] * (b[(i + 1) % 3] * c[(i + 2) % 3] - b[(i + 2) % 3] * c[(i + 1) % 3]))
@@ -41,6 +46,16 @@ impl Grid {
         } else {
             Err(GridError::Degenerate(affine))
         }
+    }
+
+    /// Takes a header's own spacing where it agrees with the transform, whose rounding differs from
+    /// scan to scan once the grid is oblique.
+    pub(crate) fn with_stated_spacing(mut self, stated: [f64; 3]) -> Self {
+        for (measured, stated) in self.spacing.iter_mut().zip(stated) {
+            *measured =
+                if (stated - *measured).abs() < 1e-4 * *measured { stated } else { *measured };
+        }
+        self
     }
 
     /// Voxels along each axis.
@@ -60,7 +75,7 @@ impl Grid {
 
     /// Millimetres between neighbouring voxels along each axis.
     pub fn spacing(&self) -> [f64; 3] {
-        [0, 1, 2].map(|axis| length(self.affine.map(|row| row[axis])))
+        self.spacing
     }
 
     /// The volume of a voxel in millilitres.

@@ -6,13 +6,29 @@ use serde::{Deserialize, Serialize};
 
 /// Which neighbours belong to one component.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "u8", try_from = "u8")]
 pub enum Connectivity {
     /// Those that share a face.
-    #[serde(rename = "6")]
-    Faces,
+    Faces = 6,
     /// Those that share at least a corner. In a single slice there are 8.
-    #[serde(rename = "26")]
-    Corners,
+    Corners = 26,
+}
+
+impl From<Connectivity> for u8 {
+    fn from(connectivity: Connectivity) -> Self {
+        connectivity as Self
+    }
+}
+
+impl TryFrom<u8> for Connectivity {
+    type Error = &'static str;
+
+    fn try_from(neighbours: u8) -> Result<Self, Self::Error> {
+        [Self::Faces, Self::Corners]
+            .into_iter()
+            .find(|&own| own as u8 == neighbours)
+            .ok_or("give 6 or 26")
+    }
 }
 
 /// Some voxels of a volume.
@@ -86,10 +102,11 @@ impl Region {
     /// The voxels that `other` lacks.
     #[must_use]
     pub fn minus(&self, other: &Self) -> Self {
-        let mut rest = Self::empty(self.shape);
+        let (mut rest, mut cuts) = (Self::empty(self.shape), &other.runs[..]);
         for run in &self.runs {
             let mut start = run.start;
-            for cut in other.within(run) {
+            cuts = &cuts[cuts.iter().take_while(|cut| cut.end <= run.start).count()..];
+            for cut in cuts.iter().take_while(|cut| cut.start < run.end) {
                 rest.runs.extend((start < cut.start).then_some(start..cut.start));
                 start = cut.end;
             }
@@ -100,7 +117,32 @@ impl Region {
 
     /// Whether the two share a voxel.
     pub fn touches(&self, other: &Self) -> bool {
-        self.runs.iter().any(|run| other.within(run).next().is_some())
+        self.runs.iter().any(|run| {
+            let first = other.runs.partition_point(|own| own.end <= run.start);
+            other.runs.get(first).is_some_and(|own| own.start < run.end)
+        })
+    }
+
+    /// The voxels with a face towards what is not the region, or towards the border.
+    #[must_use]
+    pub fn surface(&self) -> Self {
+        let ([columns, rows, slices], with_runs) =
+            (self.shape, |runs| Self { shape: self.shape, runs });
+        let is_inner = |(run, (_, row, slice)): &(&Range<usize>, (_, usize, usize))| {
+            run.len() > 2 && (1..rows - 1).contains(row) && (1..slices - 1).contains(slice)
+        };
+        let inner = self.runs.iter().zip(self.rows()).filter(is_inner);
+        let mut inner = with_runs(inner.map(|(run, _)| run.start + 1..run.end - 1).collect());
+        for step in
+            [columns, columns * rows].into_iter().flat_map(|step| [step as isize, -(step as isize)])
+        {
+            let moved = |run: &Range<usize>| {
+                Some(run.start.checked_add_signed(step)?..run.end.checked_add_signed(step)?)
+            };
+            inner =
+                inner.minus(&inner.minus(&with_runs(self.runs.iter().filter_map(moved).collect())));
+        }
+        self.minus(&inner)
     }
 
     /// Whether a voxel lies on a face of the volume.
@@ -112,12 +154,6 @@ impl Region {
                 || is_edge(row, 1)
                 || is_edge(slice, 2)
         })
-    }
-
-    /// The runs that share a voxel with `range`.
-    fn within(&self, range: &Range<usize>) -> impl Iterator<Item = &Range<usize>> {
-        let first = self.runs.partition_point(|run| run.end <= range.start);
-        self.runs[first..].iter().take_while(|run| run.start < range.end)
     }
 
     /// The separate pieces, in the order of their first voxels.

@@ -33,6 +33,11 @@ impl SparseMask {
         Self { grid: grid.clone(), regions }
     }
 
+    /// All background.
+    pub fn empty(grid: &Grid) -> Self {
+        Self { grid: grid.clone(), regions: BTreeMap::new() }
+    }
+
     /// The grid.
     pub fn grid(&self) -> &Grid {
         &self.grid

@@ -65,7 +65,7 @@ fn dice_and_f1(
         let regions = rules.regions(label, &case.truth, prediction);
         [
             dice + Counts::of(&regions).dice().unwrap_or(1.0),
-            f1 + Lesions::count(&regions, rules.connectivity).f1(),
+            f1 + Lesions::count(&regions, rules.connectivity).lesion_f1,
         ]
     })
 }

@@ -32,6 +32,7 @@ pub(crate) struct Data {
     pub path: String,
     pub test: Option<String>,
     pub channels: Option<Vec<String>>,
+    pub site: Option<String>,
     #[serde(default)]
     pub exclude: Vec<String>,
 }
@@ -42,13 +43,23 @@ pub(crate) struct Split {
     pub folds: Option<Folds>,
     pub counts: Option<[usize; 3]>,
     pub file: Option<String>,
+    pub hold_out: Option<Vec<String>>,
+    pub stratify: Option<Stratify>,
     pub run: Option<Vec<usize>>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(rename_all = "kebab-case", expecting = "a number of folds, or \"all\"")]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Stratify {
+    #[serde(alias = "lesion-volume", alias = "lesion_volume")]
+    Volume,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "kebab-case", expecting = "a number of folds, \"all\" or \"sites\"")]
 pub(crate) enum Folds {
     All,
+    Sites,
     #[serde(untagged)]
     Count(usize),
 }
@@ -73,7 +84,10 @@ impl StudyFile {
     /// Parses a file's text. Relative paths in it start at `base`.
     pub fn parse(text: &str, base: &Path) -> anyhow::Result<Self> {
         let mut file: Self = toml::from_str(text)?;
-        let inits = file.models.iter_mut().chain([&mut file.train]).flat_map(|keys| &mut keys.init);
+        let tables = file.models.iter_mut().chain([&mut file.train]);
+        let inits = tables
+            .flat_map(|keys| [&mut keys.init, &mut keys.predictions, &mut keys.test_predictions])
+            .flatten();
         for address in inits
             .chain([&mut file.data.path])
             .chain(&mut file.data.test)
@@ -82,6 +96,11 @@ impl StudyFile {
             *address = resolve_address(address, base);
         }
         Ok(file)
+    }
+
+    /// The study's name.
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     /// The dataset's path or URL.

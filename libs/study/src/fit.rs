@@ -79,7 +79,6 @@ impl Settings {
         (patches.axes, patches.spacing) =
             (target.axes.map(|axis| Plane::ALL[axis]), plan.spacing.clone());
         (self.batch, self.batch_dice) = (plan.batch().min(MAX_BATCH), plan.batch_dice);
-        self.rotation = default_rotation(in_3d(&plan.topology.patch));
         if self.architecture.is_unet() {
             (self.kernels, self.strides) =
                 (Some(plan.topology.kernels), Some(plan.topology.strides));
@@ -87,6 +86,7 @@ impl Settings {
         } else {
             self.size = self.architecture.nearest_size(&plan.topology.patch);
         }
+        self.rotation = default_rotation(in_3d(&self.size));
         self
     }
 

@@ -7,6 +7,8 @@
 mod architecture;
 mod bundle;
 mod checks;
+mod division;
+mod external;
 mod file;
 mod fit;
 mod job;
@@ -24,6 +26,7 @@ mod unet;
 
 pub use self::architecture::{Architecture, NetworkSpec, PatchMerging, Traits};
 pub use self::bundle::{Bundle, Member, Training};
+pub use self::external::External;
 pub use self::file::StudyFile;
 pub use self::job::Job;
 pub use self::model::{Departure, Matched, Model, Part, Pretrained};

@@ -57,7 +57,7 @@ macro_rules! settings {
         )+
 
         /// One table of a study file.
-        #[derive(Clone, Debug, Default, Deserialize)]
+        #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
         #[serde(deny_unknown_fields)]
         pub(crate) struct Keys {
             pub name: Option<String>,
@@ -65,6 +65,8 @@ macro_rules! settings {
             pub recipe: Option<Recipe>,
             pub seeds: Option<Vec<u64>>,
             pub checkpoint_every: Option<u64>,
+            pub predictions: Option<String>,
+            pub test_predictions: Option<String>,
             pub init: Option<String>,
             pub init_part: Option<Part>,
             pub epochs: Option<u64>,
@@ -240,7 +242,7 @@ pub enum Precision {
     F32,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum RequestedPrecision {
     Auto,

@@ -39,9 +39,10 @@ pub struct PlannedRun {
 }
 
 impl Study {
-    /// The distinct inputs of the models.
+    /// The distinct inputs of the models; without any to train, the dataset's own.
     pub fn channel_lists(&self) -> BTreeSet<Vec<String>> {
-        self.models.iter().map(|model| model.settings.channels.clone()).collect()
+        let fallback = self.models.is_empty().then_some(&self.dataset.default_channels);
+        self.models.iter().map(|model| &model.settings.channels).chain(fallback).cloned().collect()
     }
 
     /// Fills in the defaults that depend on the data, and plans each run. `test` are the surveys of
@@ -51,6 +52,7 @@ impl Study {
         data: &SurveysByChannels,
         test: &SurveysByChannels,
     ) -> anyhow::Result<Settled> {
+        self.folds = self.division.folds(&self.dataset, data.values().next())?;
         // As in nnU-Net, one plan serves all folds. No test case has a say in it.
         let known: BTreeSet<_> =
             self.folds.iter().flat_map(|fold| fold.train.iter().chain(&fold.val)).collect();
@@ -81,13 +83,17 @@ impl Study {
 
     /// Refuses a scan that is scored and, under any name, also learnt from.
     fn check_for_copies(&self, cases: &Surveys, test: &Surveys) -> anyhow::Result<()> {
-        for &index in &self.folds_to_run {
-            let fold = &self.folds[index];
+        // An ensemble may hold folds that earlier commands trained, so the test set is held against all.
+        for (index, fold) in self.folds.iter().enumerate() {
             let learnt = fold.train.iter().chain(fold.for_selection());
             let seen: HashMap<_, _> = learnt.map(|id| (&cases[id].scan_digest, id)).collect();
             let copy_of = |(id, case): (_, &Survey)| Some((id, seen.get(&case.scan_digest)?));
-            if let Some((id, copy)) =
-                fold.scored().iter().map(|id| (id, &cases[id])).find_map(copy_of)
+            if let Some((id, copy)) = fold
+                .scored()
+                .iter()
+                .map(|id| (id, &cases[id]))
+                .find_map(copy_of)
+                .filter(|_| self.folds_to_run.contains(&index))
             {
                 bail!(
                     "{id} and {copy} are the same scan, on both sides of fold {index}; name one in [data] exclude"

@@ -3,15 +3,14 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, bail, ensure};
-use willis_dataset::Dataset;
-use willis_dataset::split::{self, Fold};
+use willis_dataset::split::Fold;
+use willis_dataset::{Dataset, Sites};
 use willis_imaging::Label;
 
 use crate::checks::is_set;
-use crate::file::{Folds, Split};
-use crate::{Model, RunId, StudyFile};
+use crate::division::Division;
+use crate::{External, Model, RunId, StudyFile};
 
-const DEFAULT_FOLDS: usize = 5;
 const MAX_NAME_LENGTH: usize = 100;
 const MAX_RUNS: usize = 10_000;
 
@@ -26,12 +25,17 @@ pub struct Study {
     pub test: Option<Dataset>,
     /// Those of the dataset's labels that are scored. All are trained on.
     pub scored_labels: Vec<Label>,
-    /// The whole split.
+    /// Of the dataset's subjects.
+    pub sites: Sites,
+    pub(crate) division: Division,
+    /// The whole split. It is final once the study is settled.
     pub folds: Vec<Fold>,
     /// The folds that are trained.
     pub folds_to_run: Vec<usize>,
     /// In the file's order.
     pub models: Vec<Model>,
+    /// Likewise.
+    pub externals: Vec<External>,
 }
 
 impl Study {
@@ -57,7 +61,7 @@ impl Study {
         }
         // Otherwise these would show as an obscure fault of the split.
         dataset.layout_problems().into_result().map_err(Self::unusable)?;
-        let models = resolve_models(file, &dataset)?;
+        let (models, externals) = resolve_models(file, &dataset)?;
 
         ensure!(!dataset.cases.is_empty(), "[data] path: {} has no labelled cases", dataset.folder);
         if let Some(test) = &test {
@@ -74,21 +78,18 @@ impl Study {
             );
         }
 
-        let mut folds = read_split(&file.split, &dataset, &excluded).await.context("[split]")?;
+        let sites = dataset.sites(file.data.site.as_deref()).await.context("[data] site")?;
         let unscored = dataset.clone().exclude(&file.score.exclude).context("[score] exclude")?;
+        let division = Division::read(&file.split, &dataset, &sites, &excluded, unscored)
+            .await
+            .context("[split]")?;
+        let folds = division.folds(&dataset, None)?;
         let folds_to_run = file.split.run.clone().unwrap_or_else(|| (0..folds.len()).collect());
         ensure!(
             is_set(&folds_to_run) && folds_to_run.iter().all(|&fold| fold < folds.len()),
             "[split] run = {folds_to_run:?}, but it must name folds from 0 to {}, each once",
             folds.len() - 1
         );
-        for (index, fold) in folds.iter_mut().enumerate() {
-            for side in [&mut fold.val, &mut fold.test].into_iter().filter(|side| !side.is_empty())
-            {
-                side.retain(|id| !unscored.contains(id));
-                ensure!(!side.is_empty(), "[score] exclude leaves fold {index} nothing to score");
-            }
-        }
         let runs = folds_to_run.len() * models.iter().map(|model| model.seeds.len()).sum::<usize>();
         ensure!(runs <= MAX_RUNS, "it has {runs} runs; the limit is {MAX_RUNS}");
         Ok(Self {
@@ -99,6 +100,9 @@ impl Study {
             folds,
             folds_to_run,
             models,
+            externals,
+            sites,
+            division,
         })
     }
 
@@ -112,6 +116,16 @@ impl Study {
         })
     }
 
+    /// The split, in words that follow those for the dataset.
+    pub fn describe_split(&self) -> String {
+        let (words, run) = (&self.division.words, &self.folds_to_run);
+        if run.len() == self.folds.len() {
+            words.clone()
+        } else {
+            format!("{words}, of which folds {run:?} were run")
+        }
+    }
+
     /// The values of [`Self::scored_labels`].
     pub fn scored_values(&self) -> Vec<u16> {
         self.scored_labels.iter().map(|label| label.value).collect()
@@ -123,28 +137,49 @@ impl Study {
     }
 }
 
-fn resolve_models(file: &StudyFile, dataset: &Dataset) -> anyhow::Result<Vec<Model>> {
+fn resolve_models(
+    file: &StudyFile,
+    dataset: &Dataset,
+) -> anyhow::Result<(Vec<Model>, Vec<External>)> {
+    let train = &file.train;
     ensure!(!file.models.is_empty(), "it has no [[model]]");
-    ensure!(file.train.name.is_none(), "[train] cannot have a name; name each [[model]]");
-    let (mut models, mut unused): (Vec<Model>, Vec<Vec<_>>) = Default::default();
+    ensure!(train.name.is_none(), "[train] cannot have a name; name each [[model]]");
+    ensure!(
+        train.predictions.is_none() && train.test_predictions.is_none(),
+        "[train] cannot have predictions; give them a [[model]]"
+    );
+    let (mut models, mut externals, mut unused): (Vec<Model>, Vec<_>, Vec<Vec<_>>) =
+        Default::default();
     for (index, keys) in file.models.iter().enumerate() {
-        let (model, own_unused) = Model::resolve(&file.train, keys, dataset)
-            .with_context(|| format!("[[model]] number {}", index + 1))?;
-        // Some file systems ignore case.
-        if models.iter().any(|other| other.name.eq_ignore_ascii_case(&model.name)) {
-            bail!("two models are named {:?}; give each [[model]] its own name", model.name);
+        let context = || format!("[[model]] number {}", index + 1);
+        if let Some(external) =
+            External::resolve(keys, file.data.test.is_some()).with_context(context)?
+        {
+            externals.push(external);
+            continue;
         }
+        let (model, own_unused) = Model::resolve(train, keys, dataset).with_context(context)?;
         models.push(model);
         unused.push(own_unused);
     }
-    if let Some(key) = unused[0].iter().find(|key| unused.iter().all(|keys| keys.contains(key))) {
+    // Some file systems ignore case.
+    let (mut names, mut seen) = (
+        models.iter().map(|own| &own.name).chain(externals.iter().map(|own| &own.name)),
+        BTreeSet::new(),
+    );
+    if let Some(name) = names.find(|name| !seen.insert(name.to_ascii_lowercase())) {
+        bail!("two models are named {name:?}; give each [[model]] its own name");
+    }
+    if let Some(key) =
+        unused.iter().flatten().find(|key| unused.iter().all(|keys| keys.contains(key)))
+    {
         bail!("[train] sets {key}, which none of the models has");
     }
     ensure!(
         file.train.init_part.is_none() || models.iter().any(|model| model.pretrained.is_some()),
         "[train] sets init_part, but no model has an init"
     );
-    Ok(models)
+    Ok((models, externals))
 }
 
 fn check_test_set(test: &Dataset, dataset: &Dataset, models: &[Model]) -> anyhow::Result<()> {
@@ -156,6 +191,16 @@ fn check_test_set(test: &Dataset, dataset: &Dataset, models: &[Model]) -> anyhow
     );
     let (own, trained) = (test.labelling.values(), dataset.labelling.values());
     ensure!(own == trained, "its labels are {own:?}, but those of [data] path {trained:?}");
+    let names = |own: &Dataset| {
+        Vec::from_iter(own.labelling.labels.iter().map(|label| label.name.to_lowercase()))
+    };
+    if names(test) != names(dataset) {
+        tracing::warn!(
+            "[data] test calls the labels {:?}, and [data] path {:?}",
+            names(test),
+            names(dataset)
+        );
+    }
     if let Some(case) = test.cases.iter().find(|case| !dataset.ids_named(&case.subject).is_empty())
     {
         tracing::warn!(
@@ -164,29 +209,6 @@ fn check_test_set(test: &Dataset, dataset: &Dataset, models: &[Model]) -> anyhow
         );
     }
     models.iter().try_for_each(|model| test.find_channels(&model.settings.channels).map(drop))
-}
-
-async fn read_split(
-    split: &Split,
-    dataset: &Dataset,
-    excluded: &BTreeSet<String>,
-) -> anyhow::Result<Vec<Fold>> {
-    let is_silent = split.folds.is_none() && split.counts.is_none();
-    match (
-        split.folds,
-        split.counts,
-        split.file.as_ref().or(dataset.split_file.as_ref().filter(|_| is_silent)),
-    ) {
-        (None, None, None) => split::by_subject(&dataset.cases, DEFAULT_FOLDS),
-        (Some(Folds::Count(count)), None, None) => split::by_subject(&dataset.cases, count),
-        (Some(Folds::All), None, None) => Ok(vec![split::all(&dataset.cases)]),
-        (None, Some(counts), None) => Ok(vec![split::by_counts(&dataset.cases, counts)?]),
-        (None, None, Some(address)) => {
-            let json = willis_store::read_file(address).await?;
-            split::from_json(&json, &dataset.cases, excluded).with_context(|| address.clone())
-        }
-        _ => bail!("give only one of folds, counts and file"),
-    }
 }
 
 /// Names become folders and keys, so they keep to what every store takes.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use willis_dataset::inputs::{self, InputCase, Inputs, Wanted};
 use willis_dataset::{ImageFile, Images, Problem, Problems, compute};
 use willis_engine::{Compute, Predictor, Segmentation, Trained};
-use willis_imaging::{Connectivity, Label, SparseMask};
+use willis_imaging::{Connectivity, Label, SparseMask, nifti_stem};
 use willis_store::{Digest, Folder};
 use willis_study::Bundle;
 
@@ -152,14 +152,12 @@ pub async fn predict(
 async fn find(request: &Request<'_>, wanted: Wanted<'_>) -> anyhow::Result<Inputs> {
     let (mut files, mut problems, out) = (Vec::new(), Problems::default(), request.out.address(""));
     for address in request.inputs {
-        for file in problems.check(inputs::list(address).await).unwrap_or_default() {
-            ensure!(
-                file.is_named || !file.folder.address("").starts_with(&out),
-                "--out holds the input {address}, whose scans could not be told from masks; choose another folder"
-            );
-            // The results may lie below an input.
-            files.extend((file.is_named || !file.address().starts_with(&out)).then_some(file));
-        }
+        let is_below_out = |folder: Folder| folder.address("").starts_with(&out);
+        ensure!(
+            nifti_stem(address).is_some() || !Folder::open(address).is_ok_and(is_below_out),
+            "--out holds the input {address}, whose scans could not be told from masks; choose another folder"
+        );
+        files.extend(inputs::list(address, &mut problems).await);
     }
     let mut inputs = wanted.pair(files);
     inputs.problems.0.extend(problems.0);
@@ -182,13 +180,14 @@ impl Work {
         }
         let digest =
             Digest::of_value(&files.iter().map(|file| Digest::of(&file.bytes)).collect::<Vec<_>>());
-        match self.output.earlier(&case.id, &digest, self.probabilities).await? {
+        let id = self.output.name_of(&files[0].address).unwrap_or(case.id);
+        match self.output.earlier(&id, &digest, self.probabilities) {
             Ok(Some(earlier)) => return Ok(Ok((earlier, true))),
             Ok(None) => {}
             Err(why) => return Ok(Err(Problem::new(&files[0].address, why).into())),
         }
         let own = self.clone();
-        match compute(move || own.segment(case.id, digest, files)).await {
+        match compute(move || own.segment(id, digest, files)).await {
             Ok((predicted, files)) => {
                 self.output.write(&predicted, files).await.map(|()| Ok((predicted, false)))
             }

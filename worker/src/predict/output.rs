@@ -1,16 +1,16 @@
 //! The folder that `predict` writes to. A hidden record says what each mask was made from, so that
 //! no file is overwritten, and none is taken for finished that another model or scan left there.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::ensure;
 use futures::{StreamExt, TryStreamExt};
 use willis_dataset::Problems;
+use willis_dataset::inputs::OUTPUT_MARK;
 use willis_store::{Digest, Folder};
 
 use super::{Predicted, table};
 
-const MODEL: &str = ".willis/model.json";
 const RECORDS: &str = ".willis/cases/";
 const TABLE: &str = "lesions.csv";
 const READS_AT_ONCE: usize = 16;
@@ -25,6 +25,10 @@ pub struct Output {
     pub folder: Folder,
     /// What it held at the start.
     names: HashSet<String>,
+    /// Likewise, by case.
+    records: BTreeMap<String, Predicted>,
+    /// Their cases by input, so that a scan keeps its name when others join it.
+    cases: HashMap<String, String>,
 }
 
 /// The names of a case's record, mask and probabilities.
@@ -41,40 +45,51 @@ impl Output {
     pub async fn claim(folder: Folder, model: Digest) -> anyhow::Result<Self> {
         let names: HashSet<_> = folder.list("").await?.into_iter().collect();
         ensure!(
-            names.contains(MODEL) || !names.contains(TABLE),
+            names.contains(OUTPUT_MARK) || !names.contains(TABLE),
             "{folder} already holds a {TABLE}; choose another folder"
         );
         // An earlier claim stands.
-        let _ = folder.commit(MODEL, &model).await?;
+        let _ = folder.commit(OUTPUT_MARK, &model).await?;
         ensure!(
-            folder.manifest(MODEL).await? == Some(model),
+            folder.manifest(OUTPUT_MARK).await? == Some(model),
             "{folder} holds the masks of another model, or of other folds or post-processing; choose another folder"
         );
-        Ok(Self { folder, names })
+        let read = async |name: &String| folder.manifest::<Predicted>(name).await;
+        let recorded = futures::stream::iter(names.iter().filter(|name| name.starts_with(RECORDS)));
+        let records: Vec<_> = recorded.map(read).buffered(READS_AT_ONCE).try_collect().await?;
+        let records: BTreeMap<_, _> =
+            records.into_iter().flatten().map(|own| (own.case.clone(), own)).collect();
+        let cases = records.values().map(|own| (own.input.clone(), own.case.clone())).collect();
+        Ok(Self { folder, names, records, cases })
+    }
+
+    /// The name that an earlier command gave this input.
+    pub fn name_of(&self, input: &str) -> Option<String> {
+        self.cases.get(input).cloned()
     }
 
     /// A case's result if it is finished; or why its name cannot be used.
-    pub async fn earlier(
+    pub fn earlier(
         &self,
         case: &str,
         digest: &Digest,
         needs_probabilities: bool,
-    ) -> anyhow::Result<Result<Option<Predicted>, String>> {
-        let [record, mask, probabilities] = names_of(case);
+    ) -> Result<Option<Predicted>, String> {
+        let [_, mask, probabilities] = names_of(case);
         let Some(taken) =
             [&mask, &probabilities].into_iter().find(|name| self.names.contains(*name))
         else {
-            return Ok(Ok(None));
+            return Ok(None);
         };
         let is_finished = self.names.contains(&mask)
             && (!needs_probabilities || self.names.contains(&probabilities));
-        Ok(match self.folder.manifest::<Predicted>(&record).await? {
-            Some(earlier) if earlier.digest == *digest => Ok(is_finished.then_some(earlier)),
+        match self.records.get(case) {
+            Some(earlier) if earlier.digest == *digest => Ok(is_finished.then(|| earlier.clone())),
             _ => Err(format!(
                 "{} exists, and was not predicted from this scan; move it away",
                 self.folder.address(taken)
             )),
-        })
+        }
     }
 
     /// The record comes first, so that a file is never there without it.
@@ -102,21 +117,10 @@ impl Output {
         cases: &[Predicted],
         problems: &Problems,
     ) -> anyhow::Result<String> {
-        let mut all: BTreeMap<_, _> =
-            cases.iter().map(|own| (own.case.clone(), own.clone())).collect();
-        let recorded =
-            self.names.iter().filter_map(|name| name.strip_prefix(RECORDS)?.strip_suffix(".json"));
-        let others = recorded
-            .filter(|case| !all.contains_key(*case))
-            .map(names_of)
-            .filter(|own| self.names.contains(&own[1]));
-        let read =
-            async |[record, ..]: [String; 3]| self.folder.manifest::<Predicted>(&record).await;
-        let others: Vec<_> =
-            futures::stream::iter(others).map(read).buffered(READS_AT_ONCE).try_collect().await?;
-        all.extend(others.into_iter().flatten().map(|own| (own.case.clone(), own)));
-
-        let text = table::csv(all.values(), problems)?;
+        let finished =
+            self.records.values().filter(|own| self.names.contains(&names_of(&own.case)[1]));
+        let all: BTreeMap<_, _> = finished.chain(cases).map(|own| (&own.case, own)).collect();
+        let text = table::csv(all.into_values(), problems);
         self.folder.delete(TABLE).await?;
         self.folder.put_object(TABLE, text.into()).await?;
         Ok(self.folder.address(TABLE))

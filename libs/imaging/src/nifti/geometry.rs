@@ -55,22 +55,13 @@ impl Geometry {
             srow_z: source.srow_z,
             ..NiftiHeader::default()
         });
-        Ok(Self { grid: Grid::new(shape, affine(source))?, header })
+        let stated = [1, 2, 3].map(|axis| source.pixdim[axis].into());
+        Ok(Self { grid: Grid::new(shape, affine(source))?.with_stated_spacing(stated), header })
     }
 
     /// The grid.
     pub fn grid(&self) -> &Grid {
         &self.grid
-    }
-
-    /// Millimetres between voxels. The header's own numbers where they agree with the transform,
-    /// whose rounding differs from scan to scan once the grid is oblique.
-    pub fn spacing(&self) -> [f64; 3] {
-        [0, 1, 2].map(|axis| {
-            let (stated, measured) =
-                (f64::from(self.header.pixdim[axis + 1]), self.grid.spacing()[axis]);
-            if (stated - measured).abs() < 1e-4 * measured { stated } else { measured }
-        })
     }
 
     /// The bytes of a `.nii.gz` file that holds one or more frames of `voxels` on this grid.

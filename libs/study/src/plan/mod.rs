@@ -9,9 +9,9 @@ mod topology;
 
 use std::ops::RangeInclusive;
 
-use willis_dataset::{Fingerprint, percentile};
-use willis_imaging::Labelling;
+use willis_dataset::Fingerprint;
 use willis_imaging::resample::{ANISOTROPY, extent_at};
+use willis_imaging::{Labelling, percentile};
 
 pub use self::import::{Results, read_post_processing};
 pub use self::reasons::Reason;

@@ -1,30 +1,21 @@
 //! Finding the scans to predict among files, folders and buckets, and pairing their channels.
 
+mod names;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use willis_imaging::nifti_stem;
 use willis_store::{Folder, folder_and_name};
 
+use self::names::{CaseKey, Content};
 use crate::layout::split_number;
 use crate::{Frames, Problem, Problems, is_hidden};
 
-/// The ends of the names of files that are not scans.
-const MASK_SUFFIXES: [&str; 7] = ["msk", "mask", "label", "labels", "seg", "dseg", "segmentation"];
-const MASK_FOLDERS: [&str; 2] = ["labelsTr", "labelsTs"];
-/// The ends of names that state a contrast. Each group means one.
-const CONTRASTS: [&[&str]; 11] = [
-    &["dwi", "trace"],
-    &["adc"],
-    &["flair"],
-    &["t1", "t1w"],
-    &["t2", "t2w", "hrt2"],
-    &["cet1", "t1ce", "t1c", "t1gd"],
-    &["t2star", "t2starw"],
-    &["swi"],
-    &["pd", "pdw"],
-    &["ct", "ncct"],
-    &["cta"],
-];
+/// Marks a folder that `predict` has written to, whose files are masks.
+pub const OUTPUT_MARK: &str = ".willis/model.json";
+/// Scans that cannot be read, and so must not be passed over in silence.
+const OTHER_FORMATS: [&str; 6] = [".nrrd", ".mha", ".mhd", ".hdr", ".mgz", ".mnc"];
+const ADVICE: &str = "scans must be .nii or .nii.gz files; convert DICOM with dcm2niix";
 
 /// A model's inputs.
 #[derive(Clone, Copy, Debug)]
@@ -68,12 +59,6 @@ pub struct Inputs {
     pub passed_over: usize,
 }
 
-enum Role {
-    Channel(usize),
-    AllChannels,
-    Other,
-}
-
 impl InputFile {
     /// Its path or URL.
     pub fn address(&self) -> String {
@@ -82,32 +67,45 @@ impl InputFile {
 }
 
 /// The NIfTI files at an address: itself, or all below it.
-pub async fn list(address: &str) -> Result<Vec<InputFile>, Problem> {
-    let problem = |error| Problem::new(address, error);
+pub async fn list(address: &str, problems: &mut Problems) -> Vec<InputFile> {
+    let mut refuse = |file: &str, message: String| {
+        problems.0.push(Problem::new(file, message));
+        Vec::new()
+    };
     if nifti_stem(address).is_some() {
-        let (folder, name) = folder_and_name(address).map_err(problem)?;
-        return Ok(vec![InputFile { folder, name: name.into(), is_named: true }]);
+        return match folder_and_name(address) {
+            Ok((folder, name)) => vec![InputFile { folder, name: name.into(), is_named: true }],
+            Err(error) => refuse(address, error.to_string()),
+        };
     }
-    let advice = "scans must be .nii or .nii.gz files; convert DICOM with dcm2niix";
     if std::path::Path::new(address).is_file() {
-        return Err(Problem::new(address, advice));
+        return refuse(address, ADVICE.into());
     }
-    let folder = Folder::open(address).map_err(problem)?;
-    let names = folder.list("").await.map_err(problem)?;
-    let scans = names.into_iter().filter(|name| !is_hidden(name) && nifti_stem(name).is_some());
-    let files: Vec<_> =
-        scans.map(|name| InputFile { folder: folder.clone(), name, is_named: false }).collect();
+    let listing = async {
+        let folder = Folder::open(address)?;
+        folder.list("").await.map(|names| (folder, names))
+    };
+    let (folder, names) = match listing.await {
+        Ok(listing) => listing,
+        Err(error) => return refuse(address, error.to_string()),
+    };
+    let outputs: Vec<_> = names.iter().filter_map(|name| name.strip_suffix(OUTPUT_MARK)).collect();
+    let mut files = Vec::new();
+    for name in names
+        .iter()
+        .filter(|name| !is_hidden(name) && !outputs.iter().any(|own| name.starts_with(own)))
+    {
+        if nifti_stem(name).is_some() {
+            files.push(InputFile { folder: folder.clone(), name: name.clone(), is_named: false });
+        } else if OTHER_FORMATS.iter().any(|ending| name.to_lowercase().ends_with(ending)) {
+            refuse(&folder.address(name), ADVICE.into());
+        }
+    }
     if files.is_empty() {
-        return Err(Problem::new(
-            address,
-            format!("it does not exist or holds no scans; {advice}"),
-        ));
+        refuse(address, format!("it does not exist or holds no scans; {ADVICE}"))
+    } else {
+        files
     }
-    Ok(files)
-}
-
-fn contrast(name: &str) -> Option<usize> {
-    CONTRASTS.iter().position(|names| names.iter().any(|known| known.eq_ignore_ascii_case(name)))
 }
 
 /// The folder and the name without its ending.
@@ -126,9 +124,8 @@ impl Wanted<'_> {
                 numbers.entry((folder, id)).or_default().insert(number);
             }
         }
-        let mut inputs = Inputs::default();
-        // By folder and name. BIDS keeps a session's contrasts in folders of their own.
-        let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        let (mut inputs, mut others) = (Inputs::default(), Vec::new());
+        let mut groups: BTreeMap<CaseKey, Vec<_>> = BTreeMap::new();
         for (address, file) in &files {
             let (folder, stem) = folder_and_stem(address);
             // Cases may be numbered too, but then the numbers are not those of the channels.
@@ -136,72 +133,39 @@ impl Wanted<'_> {
                 let all = &numbers[&(folder, *id)];
                 all.last() < Some(&self.numbered) && (all.contains(&0) || self.channels.len() > 1)
             });
-            let (name, channel) = match self.role(stem, numbered) {
-                _ if !file.is_named && MASK_FOLDERS.iter().any(|name| folder.ends_with(name)) => {
-                    ("", Role::Other)
+            let (key, content) = match (names::read(self.channels, folder, stem), numbered) {
+                (mask @ (_, Content::Mask), _) => mask,
+                (_, Some((id, number))) => {
+                    let channel = self.numbers.iter().position(|&own| own == number);
+                    ((folder, id.into()), channel.map_or(Content::OtherContrast, Content::Channel))
                 }
-                role => role,
+                (named, None) => named,
             };
-            let name = name.split("_space-").next().unwrap_or(name);
-            let session = ["/anat", "/dwi"].iter().find_map(|kind| folder.strip_suffix(kind));
-            let key = (session.filter(|_| name.starts_with("sub-")).unwrap_or(folder), name);
-            match channel {
-                Role::Channel(index) => groups.entry(key).or_default().push((file, Some(index))),
-                Role::AllChannels => groups.entry((folder, stem)).or_default().push((file, None)),
-                Role::Other if file.is_named => inputs.problems.0.push(Problem::new(
-                    address,
-                    format!(
-                        "by its name it is none of the model's channels, {:?}; see --channels",
-                        self.channels
-                    ),
-                )),
-                Role::Other => inputs.passed_over += 1,
+            match content {
+                Content::Channel(index) => groups.entry(key).or_default().push((file, Some(index))),
+                Content::AllChannels => groups.entry(key).or_default().push((file, None)),
+                Content::Mask if !file.is_named => inputs.passed_over += 1,
+                Content::Mask | Content::OtherContrast => others.push((key, address)),
             }
         }
-        for (id, members) in
-            unique_names(groups.keys().copied().collect()).into_iter().zip(groups.values())
+        for (key, address) in others {
+            // Its case gets a mask or a problem anyway.
+            if groups.contains_key(&key) {
+                inputs.passed_over += 1;
+            } else {
+                let message = format!(
+                    "by its name it is none of the model's channels, {:?}, and its case has no other file; rename it, or see --channels",
+                    self.channels
+                );
+                inputs.problems.0.push(Problem::new(address, message));
+            }
+        }
+        for (id, members) in unique_names(groups.keys().collect()).into_iter().zip(groups.values())
         {
             let files = inputs.problems.check(self.assemble(&id, members));
             inputs.cases.extend(files.map(|files| InputCase { id, files }));
         }
         inputs
-    }
-
-    /// A file's case and what it holds, by its name.
-    fn role<'s>(&self, stem: &'s str, numbered: Option<(&'s str, usize)>) -> (&'s str, Role) {
-        if let Some((id, number)) = numbered {
-            return (
-                id,
-                self.numbers
-                    .iter()
-                    .position(|&own| own == number)
-                    .map_or(Role::Other, Role::Channel),
-            );
-        }
-        let (id, suffix) = stem.rsplit_once(['_', '-']).unwrap_or(("", stem));
-        let before = |channel: &String| {
-            let (id, end) = stem.split_at_checked(stem.len().checked_sub(channel.len())?)?;
-            id.strip_suffix(['_', '-'])
-                .or(id.is_empty().then_some(id))
-                .filter(|_| end.eq_ignore_ascii_case(channel))
-        };
-        let named = self
-            .channels
-            .iter()
-            .enumerate()
-            .filter_map(|(index, channel)| Some((before(channel)?, index)));
-        let same_contrast =
-            |channel: &String| contrast(channel).is_some() && contrast(channel) == contrast(suffix);
-        let synonym = || Some((id, self.channels.iter().position(same_contrast)?));
-        let states_contrasts = self.channels.iter().all(|channel| contrast(channel).is_some());
-        match named.min_by_key(|(id, _)| id.len()).or_else(synonym) {
-            Some((id, index)) => (id, Role::Channel(index)),
-            None if MASK_SUFFIXES.iter().any(|mask| mask.eq_ignore_ascii_case(suffix)) => {
-                (id, Role::Other)
-            }
-            None if states_contrasts && contrast(suffix).is_some() => (id, Role::Other),
-            None => (stem, Role::AllChannels),
-        }
     }
 
     fn assemble(
@@ -238,9 +202,9 @@ impl Wanted<'_> {
 }
 
 /// Each case's name, after as many of its folders as it takes to tell it from the others.
-fn unique_names(cases: Vec<(&str, &str)>) -> Vec<String> {
+fn unique_names(cases: Vec<&CaseKey>) -> Vec<String> {
     let mut folders: Vec<_> = cases.iter().map(|(folder, _)| folder.rsplit('/')).collect();
-    let mut names: Vec<_> = cases.iter().map(|(_, name)| name.to_string()).collect();
+    let mut names: Vec<_> = cases.iter().map(|(_, name)| name.clone()).collect();
     loop {
         let mut counts: HashMap<_, usize> = HashMap::new();
         // Some file systems ignore case.
@@ -303,6 +267,28 @@ mod tests {
             ["p_7=p_7_0000+p_7_0001"]
         );
         assert_eq!(pair(&["t1", "post_t1"], &["a_post_t1", "a_t1"]), ["a=a_t1+a_post_t1"]);
+    }
+
+    #[test]
+    fn a_contrast_counts_wherever_a_name_or_folder_states_it() {
+        let names = [
+            "a_dwi_brain",
+            "a_adc_brain",
+            "adc_b",
+            "DWI b",
+            "ADC/c",
+            "DWI/c",
+            "masks/c",
+            "c_lesion",
+        ];
+        assert_eq!(pair(&["dwi"], &names), ["a_brain=a_dwi_brain", "b=DWI b", "c=c"]);
+        assert_eq!(pair(&["T1", "T2"], &["T2/p", "T1/p"]), ["p=p+p"]);
+        assert!(pair(&["dwi"], &["sub02_PD"])[0].contains("none of the model's channels"));
+        assert_eq!(
+            pair(&["T1", "T2"], &["sub-1_space-A_desc-pre_T1w", "sub-1_space-A_desc-post_T2w"])
+                .len(),
+            2
+        );
     }
 
     #[test]

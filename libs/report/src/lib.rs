@@ -1,0 +1,40 @@
+//! A study's report. Pure functions: this crate does no I/O.
+//!
+//! [`Findings`] are what a study measured, a [`Comparison`] is what they show, and
+//! [`Comparison::files`] sets that out as HTML, LaTeX, CSV and JSON.
+
+mod breakdown;
+mod comparison;
+mod findings;
+mod html;
+mod latex;
+mod picture;
+mod plots;
+mod prose;
+mod sheets;
+mod tables;
+
+pub use self::comparison::Comparison;
+pub use self::findings::{
+    Evaluation, Findings, History, Role, Row, Run, ScoredCase, TrainedModel, Trial,
+};
+pub use self::picture::{Picture, Volume};
+pub use self::sheets::Sheet;
+pub use self::tables::Table;
+
+/// The name of the page among [`Comparison::files`].
+pub const PAGE: &str = "report.html";
+
+impl Comparison<'_> {
+    /// Each file's name and contents.
+    pub fn files(&self) -> Vec<(&'static str, Vec<u8>)> {
+        vec![
+            (PAGE, html::page(self).into()),
+            ("report.json", serde_json::to_vec_pretty(self).expect("it has only text for keys")),
+            ("tables.tex", latex::tables(self).into()),
+            ("summary.csv", sheets::summary(self)),
+            ("comparisons.csv", sheets::comparisons(self)),
+            ("cases.csv", sheets::cases(self.findings)),
+        ]
+    }
+}
