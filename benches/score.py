@@ -5,6 +5,7 @@ time leaves out its import.
 """
 
 import argparse
+import importlib
 import json
 import subprocess
 import tempfile
@@ -14,7 +15,10 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import torch
-from monai.metrics import compute_average_surface_distance, compute_dice, compute_hausdorff_distance
+
+# MONAI 1.6.2 uses this on import, for a network, and PyTorch 2.16 no longer has it.
+vars(torch.jit).setdefault("interface", lambda interface: interface)
+metrics = importlib.import_module("monai.metrics")
 
 KEYS = ("dice", "hd95", "asd")
 
@@ -50,9 +54,9 @@ def run_monai(work: Path, name: str) -> list[float]:
     masks = [torch.from_numpy(np.asarray(scan.dataobj) == 1)[None, None] for scan in scans]
     spacing = [float(side) for side in scans[1].header.get_zooms()]
     return [
-        compute_dice(*masks).item(),
-        compute_hausdorff_distance(*masks, True, percentile=95, spacing=spacing).item(),
-        compute_average_surface_distance(*masks, True, spacing=spacing).item(),
+        metrics.compute_dice(*masks).item(),
+        metrics.compute_hausdorff_distance(*masks, True, percentile=95, spacing=spacing).item(),
+        metrics.compute_average_surface_distance(*masks, True, spacing=spacing).item(),
     ]
 
 

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use willis_imaging::{Geometry, Labelling, Labels, SparseMask};
+use willis_imaging::{Geometry, Labelling, Labels, Runs, SparseMask};
 use willis_store::{Digest, Folder};
 
-use crate::images::decode_scan;
 use crate::{Frames, ImageFile, Images, Problem, Problems};
 
 /// Where one channel of a case is stored.
@@ -45,17 +44,25 @@ impl CaseFiles {
 pub struct Mask {
     /// Its place in the world.
     pub geometry: Geometry,
-    /// Its voxels.
+    /// With one entry for each stretch of equal voxels.
     pub labels: Labels,
+    /// Of those stretches.
+    lengths: Vec<u32>,
 }
 
 impl Mask {
     /// Decodes the bytes of the file at `address`.
     pub fn decode(address: &str, bytes: &[u8]) -> Result<Self, Problem> {
-        let (scan, _) = decode_scan(address, bytes, &[Frames { count: 1, used: vec![0] }])?;
-        let voxels = scan.frames().next().expect("there is one frame");
-        let labels = Labels::from_voxels(voxels).map_err(|error| Problem::new(address, error))?;
-        Ok(Self { geometry: scan.geometry().clone(), labels })
+        let runs = Runs::decode(bytes).map_err(|error| Problem::new(address, error))?;
+        if runs.frames() != 1 {
+            return Err(Problem::new(
+                address,
+                format!("it holds {} 3D volumes, where 1 belongs", runs.frames()),
+            ));
+        }
+        let labels =
+            Labels::from_voxels(&runs.values).map_err(|error| Problem::new(address, error))?;
+        Ok(Self { geometry: runs.geometry, labels, lengths: runs.lengths })
     }
 
     /// As [`Self::decode`], for a dataset that declares its labels.
@@ -80,7 +87,13 @@ impl Mask {
 
     /// In the form that is scored.
     pub fn sparse(&self) -> SparseMask {
-        SparseMask::new(self.geometry.grid(), &self.labels.voxels)
+        let runs = self
+            .labels
+            .voxels
+            .iter()
+            .zip(&self.lengths)
+            .map(|(&value, &length)| (value, length as usize));
+        SparseMask::from_runs(self.geometry.grid(), runs)
     }
 }
 
@@ -153,11 +166,11 @@ impl FetchedCase {
             mask.as_ref().map(|mask| (format!("its mask {address}"), mask.geometry.grid().clone()));
         let images = problems.check(Images::decode(&self.image_files(), reference));
         problems.into_result()?;
-        let (images, Mask { labels, .. }) = images.zip(mask).expect("what is missing is a problem");
+        let (images, mask) = images.zip(mask).expect("what is missing is a problem");
         Ok(LoadedCase {
             images,
-            classes: labelling.to_classes(&labels.voxels),
-            read_as_one: labels.read_as_one,
+            classes: labelling.to_classes(&mask.sparse().voxels()),
+            read_as_one: mask.labels.read_as_one,
         })
     }
 }

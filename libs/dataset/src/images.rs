@@ -107,7 +107,7 @@ pub(crate) fn bounds(region: &Region) -> [std::ops::Range<usize>; 3] {
     around.expect("a channel that is not constant has a voxel that is not 0")
 }
 
-pub(crate) fn decode_scan<'a>(
+fn decode_scan<'a>(
     address: &str,
     bytes: &[u8],
     readings: &'a [Frames],

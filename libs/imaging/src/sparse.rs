@@ -14,23 +14,23 @@ pub struct SparseMask {
 impl SparseMask {
     /// From voxels in file order, with 0 as background.
     pub fn new(grid: &Grid, voxels: &[u16]) -> Self {
-        assert_eq!(voxels.len(), grid.voxel_count());
-        let (shape, mut regions) = (grid.shape(), BTreeMap::new());
-        for (row, voxels) in voxels.chunks_exact(shape[0]).enumerate() {
-            // Most rows are background, and this test is vectorised.
-            if voxels.iter().fold(0, |any, value| any | value) == 0 {
-                continue;
-            }
-            let mut start = row * shape[0];
-            for run in voxels.chunk_by(|a, b| a == b) {
-                if run[0] != 0 {
-                    let region = regions.entry(run[0]).or_insert_with(|| Region::empty(shape));
-                    region.push(start..start + run.len());
-                }
-                start += run.len();
+        Self::from_runs(grid, voxels.chunk_by(|a, b| a == b).map(|run| (run[0], run.len())))
+    }
+
+    /// From the value and the length of each stretch of voxels.
+    pub fn from_runs(grid: &Grid, runs: impl Iterator<Item = (u16, usize)>) -> Self {
+        let (shape, mut mask, mut end) = (grid.shape(), Self::empty(grid), 0);
+        for (value, length) in runs {
+            let mut start = end;
+            end += length;
+            while value != 0 && start < end {
+                let in_row = start..end.min((start + 1).next_multiple_of(shape[0]));
+                start = in_row.end;
+                mask.regions.entry(value).or_insert_with(|| Region::empty(shape)).push(in_row);
             }
         }
-        Self { grid: grid.clone(), regions }
+        assert_eq!(end, grid.voxel_count());
+        mask
     }
 
     /// All background.

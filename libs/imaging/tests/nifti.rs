@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use willis_imaging::{Geometry, Grid, Labels, NiftiError, Scan};
+use willis_imaging::{Geometry, Grid, Labels, NiftiError, Runs, Scan};
 
 fn geometry(shape: [usize; 3]) -> Geometry {
     let affine = [[0., -2., 0., 10.], [1.5, 0., 0., -20.], [0., 0., 3., 5.]];
@@ -72,6 +72,16 @@ proptest! {
     }
 
     #[test]
+    fn stretches_are_the_voxels_in_short(
+        stretches in prop::collection::vec((prop::sample::select(vec![0i16, 1, 256, 257]), 1usize..200), 1..12),
+    ) {
+        let voxels: Vec<_> = stretches.iter().flat_map(|&(value, length)| vec![value; length]).collect();
+        let runs = Runs::decode(&geometry([voxels.len(), 1, 1]).encode(&voxels).unwrap()).unwrap();
+        let expected = voxels.chunk_by(|a, b| a == b).map(|run| (f32::from(run[0]), run.len() as u32));
+        prop_assert!(runs.values.into_iter().zip(runs.lengths).eq(expected));
+    }
+
+    #[test]
     fn a_damaged_header_is_refused_or_reads_whole(
         damage in prop::collection::vec((prop_oneof![40usize..124, 252usize..348], any::<u8>()), 1..4),
     ) {
@@ -100,6 +110,13 @@ fn format_samples_read_as_in_nibabel() {
             continue;
         }
         let scan = outcome.unwrap_or_else(|error| panic!("{name}: {error}"));
+        let Runs { values, lengths, .. } =
+            Runs::decode(&std::fs::read(folder.join(name)).unwrap()).unwrap();
+        let spread = values
+            .iter()
+            .zip(lengths)
+            .flat_map(|(value, length)| vec![value.to_bits(); length as usize]);
+        assert!(spread.eq(scan.frames().flatten().map(|value| value.to_bits())), "{name}");
         let weighted: f64 = (scan.frames().flatten().enumerate())
             .filter(|(_, value)| value.is_finite())
             .map(|(i, &value)| f64::from(value) * (i % 251 + 1) as f64)

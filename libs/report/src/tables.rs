@@ -173,7 +173,7 @@ impl LabelResults<'_> {
                 metrics(&[LesionF1, LesionCountDifference, AbsVolumeDifferenceMl]),
             ),
         ];
-        for breakdown in &self.breakdowns {
+        for breakdown in self.breakdowns.iter().filter(|own| own.groups.len() > 1) {
             let columns = breakdown.groups.iter().map(|group| {
                 let cells = group
                     .dice

@@ -122,7 +122,10 @@ impl Study {
         if run.len() == self.folds.len() {
             words.clone()
         } else {
-            format!("{words}, of which folds {run:?} were run")
+            format!(
+                "{words}, running only fold {}",
+                Vec::from_iter(run.iter().map(usize::to_string)).join(", ")
+            )
         }
     }
 

@@ -1,6 +1,7 @@
 //! Single-file NIfTI-1, plain or gzipped, from and to bytes.
 
 mod geometry;
+mod runs;
 
 use std::io::{self, Read};
 
@@ -8,6 +9,7 @@ use flate2::read::MultiGzDecoder;
 use nifti::{InMemNiftiVolume, NiftiHeader, NiftiType};
 
 pub use self::geometry::Geometry;
+pub use self::runs::Runs;
 use crate::{Grid, GridError};
 
 const HEADER_BYTES: usize = 348;
@@ -65,9 +67,17 @@ pub struct Scan {
     voxels: Vec<f32>,
 }
 
-impl Scan {
-    /// Reads a file's bytes. Memory follows what the file holds, not what its header claims.
-    pub fn decode(bytes: &[u8]) -> Result<Self, NiftiError> {
+/// A file's voxels as it stores them.
+struct Stored {
+    header: NiftiHeader,
+    geometry: Geometry,
+    data_type: NiftiType,
+    raw: Vec<u8>,
+}
+
+impl Stored {
+    /// Memory follows what the file holds, not what its header claims.
+    fn decode(bytes: &[u8]) -> Result<Self, NiftiError> {
         let mut file = decompressed(bytes);
         let header = parse_header(&read_up_to(&mut file, HEADER_BYTES)?)?;
         let dims = header.dim().map_err(NiftiError::Format)?;
@@ -87,8 +97,15 @@ impl Scan {
         }
         // Gzip's checksum is only verified at the end of the stream.
         skip(&mut file, u64::MAX)?;
-        let voxels = scaled_voxels(&header, data_type, raw)?;
-        Ok(Self { geometry, voxels })
+        Ok(Self { header, geometry, data_type, raw })
+    }
+}
+
+impl Scan {
+    /// Reads a file's bytes.
+    pub fn decode(bytes: &[u8]) -> Result<Self, NiftiError> {
+        let Stored { header, geometry, data_type, raw } = Stored::decode(bytes)?;
+        Ok(Self { geometry, voxels: scaled_voxels(&header, data_type, raw)? })
     }
 
     /// The header's geometry, for writing another volume on the same grid.

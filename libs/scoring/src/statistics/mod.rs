@@ -224,7 +224,9 @@ fn judge(
     } else if lead > 0.0 && lead <= seed_sd {
         Some("the difference is within the variation between seeds")
     } else if lead <= margin(&filled, [&a, &b], ALPHA / family as f64) {
-        Some("the mean difference could be chance")
+        Some(
+            "with these subjects and seeds, one of so many comparisons could differ as much by chance",
+        )
     } else {
         None
     };
