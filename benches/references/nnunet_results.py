@@ -52,7 +52,7 @@ def write_scans() -> None:
     """A head in zeros with a hole in it, stored sagittally and mirrored, in thick slices."""
     random, shape = np.random.default_rng(0), (9, 26, 22)
     radii = [np.linspace(-1.3, 1.2, side) ** 2 for side in shape]
-    head = sum(np.meshgrid(*radii, indexing="ij")) < 1
+    head = np.sum(np.meshgrid(*radii, indexing="ij"), axis=0) < 1
     head[4, 12:14, 10] = False
     affine = np.array([[0, 0, -1.1, 9], [0, 0.9, 0, -4], [4.0, 0, 0, 2], [0, 0, 0, 1]])
     (OUT / "scans").mkdir(exist_ok=True)
@@ -108,7 +108,9 @@ def write_results(name: str, plans: Json, description: Json, mirrored: list[int]
     shutil.copy(WORK / f"{name}.nii.gz", OUT / f"{name}.mask.nii.gz")
     probabilities = np.load(WORK / f"{name}.npz")["probabilities"][-2:].T
     scan = nibabel.load(scans[0])
-    turned = nibabel.as_closest_canonical(scan) if "Reorient" in plans["image_reader_writer"] else scan
+    turned = (
+        nibabel.as_closest_canonical(scan) if "Reorient" in plans["image_reader_writer"] else scan
+    )
     to_file = nibabel.orientations.ornt_transform(
         nibabel.io_orientation(turned.affine), nibabel.io_orientation(scan.affine)
     )

@@ -47,16 +47,10 @@ impl<'a> Cohort<'a> {
             .folds_to_run
             .iter()
             .flat_map(|&fold| study.folds[fold].scored().iter().map(move |id| (id, Some(fold))));
-        let mut sets =
-            vec![(&study.dataset, &data.surveys, study.sites.clone(), Vec::from_iter(folds))];
+        let mut sets = vec![(&study.dataset, &data.surveys, &study.sites, Vec::from_iter(folds))];
         if let Some(test) = &study.test {
             let cases = test.cases.iter().map(|case| (&case.id, None)).collect();
-            sets.push((
-                test,
-                &data.test_surveys,
-                test.sites(None).await.context("[data] test")?,
-                cases,
-            ));
+            sets.push((test, &data.test_surveys, &study.test_sites, cases));
         }
         let mut cohorts = Vec::new();
         for (index, (dataset, surveys, sites, cases)) in
@@ -81,6 +75,11 @@ impl<'a> Cohort<'a> {
             for external in &study.externals {
                 let Some(address) = [&external.predictions, &external.test_predictions][index]
                 else {
+                    let key = ["predictions", "test_predictions"][index];
+                    tracing::warn!(
+                        "{} has no {key}, and is left out of those tables",
+                        external.name
+                    );
                     continue;
                 };
                 let scoring = async {

@@ -50,11 +50,16 @@ pub(crate) async fn gather(
         .test
         .as_ref()
         .map_or(String::new(), |test| format!(" and a test set of {}", test.cases.len()));
+    let excluded = if study.excluded > 0 {
+        format!(" (after excluding {})", study.excluded)
+    } else {
+        String::new()
+    };
     Ok(Findings {
         study: study.name.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
         data: format!(
-            "{} cases of {} subjects in the {} layout{test}",
+            "{} cases of {} subjects in the {} layout{excluded}{test}",
             dataset.cases.len(),
             subjects.len(),
             dataset.layout
@@ -133,6 +138,16 @@ fn trained(model: &Model, report: &Report) -> TrainedModel {
         batch: settings.batch,
         seeds: model.seeds.clone(),
         is_pretrained: model.pretrained.is_some(),
+        is_post_processed: report
+            .runs
+            .iter()
+            .any(|run| run.id.model == model.name && run.post_processed.is_some()),
+        test_folds: report
+            .ensembles
+            .iter()
+            .filter(|own| own.model == model.name && own.test.is_some())
+            .map(|own| own.folds.clone())
+            .collect(),
         departures: model
             .departures
             .iter()

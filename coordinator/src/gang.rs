@@ -87,6 +87,7 @@ impl Attempt<'_> {
         let on_the_wire = |saved: SavedCheckpoint| Checkpoint {
             step: saved.step,
             object: Some(saved.object.into()),
+            ..Checkpoint::default()
         };
         let common = StartRun {
             run_json: serde_json::to_vec(&self.run)?,
@@ -144,8 +145,7 @@ impl Attempt<'_> {
                 Ok(Body::RunEnded(ended)) => {
                     let Hello { name, device, .. } = &active.remove(index).hello;
                     gathered.history.device.clone_from(device);
-                    gathered.history.peak_memory_mib =
-                        gathered.history.peak_memory_mib.max(ended.peak_memory_mib);
+                    gathered.history.observe_memory(ended.peak_memory_mib);
                     let own = ended.interruption.map(|reason| format!("{name} left: {reason}"));
                     gathered.interruption = gathered.interruption.take().or(own);
                 }
@@ -190,7 +190,8 @@ impl Attempt<'_> {
                 gathered.history.record(taken.step, *steps, taken.loss);
                 (self.observer)(Progress::Stepped { run, step: taken.step, loss: taken.loss })
             }
-            Body::CheckpointSaved(Checkpoint { step, object: Some(object) }) => {
+            Body::CheckpointSaved(Checkpoint { step, object: Some(object), peak_memory_mib }) => {
+                gathered.history.observe_memory(peak_memory_mib);
                 let checkpoint =
                     SavedCheckpoint { step, object: object.into(), history: gathered.history() };
                 self.records.commit_checkpoint(&checkpoint, gathered.saved_step).await?;
@@ -199,7 +200,7 @@ impl Attempt<'_> {
                     tracing::info!("{run}: saved at step {step}");
                 }
             }
-            Body::WeightsSaved(Checkpoint { step, object: Some(object) }) => {
+            Body::WeightsSaved(Checkpoint { step, object: Some(object), .. }) => {
                 gathered.weights = Some((step, object.into()))
             }
             Body::MaskChunk(_) if self.halt.is_halted() => {}

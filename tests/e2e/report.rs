@@ -25,7 +25,7 @@ fn lab() -> Lab {
     let mut participants = "\u{feff}participant_id\tage\tSite\r\n".to_owned();
     for case in 1..=12 {
         participants +=
-            &format!("phantom_{case:04}\t60\t{}\r\n", if case <= 4 { "@north" } else { "south" });
+            &format!("phantom_{case:04}\t\"60\t{}\r\n", if case <= 4 { "@north" } else { "south" });
         let name = format!("phantom_{case:04}.nii.gz");
         lab.write(
             format!("theirs/fold_{}/{name}", case % 2),
@@ -215,6 +215,9 @@ fn a_split_can_hold_out_a_site_or_share_out_the_volumes() {
         lab.study_of("data", split, "");
         lab.refuses("train study.toml --dry-run", &words);
     }
+    lab.write("data/participants.tsv", read(&lab, "data/participants.tsv").replace("0002", "2"));
+    lab.study_of("data", "hold_out = ['@north']", "");
+    lab.refuses("train study.toml --dry-run", &["site of phantom_0002 is unknown"]);
 }
 
 #[test]

@@ -25,7 +25,7 @@ pub fn restore(
     run: &RunSpec,
     network: &Network,
 ) -> anyhow::Result<State> {
-    for Checkpoint { step, object } in &order.checkpoints {
+    for Checkpoint { step, object, .. } in &order.checkpoints {
         let object = object.clone().context("a checkpoint without a file")?.into();
         match Handle::current().block_on(store.get_object(&object)) {
             Ok(file) => {
@@ -89,11 +89,12 @@ impl<'a> Saver<'a> {
         self.wait()?;
         let (state, network) = (trainer.state()?, self.network.clone());
         let (store, outbox) = (self.workplace.store.clone(), self.workplace.outbox.clone());
+        let peak_memory_mib = self.workplace.compute.peak_memory_mib()?;
         let name = format!("{}{step}.safetensors", self.order.checkpoint_prefix);
         self.upload = Some(tokio::spawn(async move {
             let file = compute(move || state.encode(&network)).await;
             let object = Some(store.put_object(&name, file.into()).await?.into());
-            outbox.send(Body::CheckpointSaved(Checkpoint { step, object })).await;
+            outbox.send(Body::CheckpointSaved(Checkpoint { step, object, peak_memory_mib })).await;
             Ok(())
         }));
         (self.last_step, self.last_time) = (step, Instant::now());

@@ -224,7 +224,11 @@ impl Member<'_> {
             let object = Handle::current()
                 .block_on(workplace.store.put_object(&order.weights_name, file.into()));
             let object = Some(object.context("cannot save the weights")?.into());
-            workplace.outbox.send_blocking(Body::WeightsSaved(Checkpoint { step, object }));
+            workplace.outbox.send_blocking(Body::WeightsSaved(Checkpoint {
+                step,
+                object,
+                ..Checkpoint::default()
+            }));
         }
 
         let predictor = self.predictor(values);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use willis_store::Error;
 
 use crate::{Dataset, Layout};
@@ -36,18 +36,20 @@ impl Dataset {
     }
 }
 
+fn bare(cell: &str) -> &str {
+    cell.trim().trim_matches('"')
+}
+
 /// By subject without its `sub-`; `None` if no column is wanted and none has a usual name.
 fn read(file: &[u8], wanted: Option<&str>) -> anyhow::Result<Option<Sites>> {
-    let mut reader = csv::ReaderBuilder::new()
-        .delimiter(b'\t')
-        .flexible(true)
-        .trim(csv::Trim::All)
-        .from_reader(file);
+    // TSV has no quoting, and a lone quote must not swallow the rows after it. R writes quotes all the same.
+    let mut reader =
+        csv::ReaderBuilder::new().delimiter(b'\t').quoting(false).flexible(true).from_reader(file);
     // Other columns may be in any encoding.
     let header: Vec<_> = reader
         .byte_headers()?
         .iter()
-        .map(|name| String::from_utf8_lossy(name).into_owned())
+        .map(|name| bare(&String::from_utf8_lossy(name)).to_owned())
         .collect();
     let find = |name: &str| header.iter().position(|own| own.eq_ignore_ascii_case(name));
     let column = match wanted {
@@ -63,8 +65,12 @@ fn read(file: &[u8], wanted: Option<&str>) -> anyhow::Result<Option<Sites>> {
         let cell = |index| {
             str::from_utf8(record.get(index).unwrap_or_default()).context("it is not UTF-8 text")
         };
-        let (subject, site) = (cell(ids)?, cell(column)?);
-        if !matches!(site, "" | "n/a")
+        let (subject, site) = (bare(cell(ids)?), bare(cell(column)?));
+        ensure!(
+            record.iter().skip(header.len()).all(|extra| extra.trim_ascii().is_empty()),
+            "the row of {subject} has more cells than the header"
+        );
+        if !matches!(&*site.to_lowercase(), "" | "n/a" | "na" | "nan")
             && let Some(other) = sites
                 .insert(subject.trim_start_matches("sub-").into(), site.into())
                 .filter(|other| other != site)

@@ -16,7 +16,7 @@ pub(crate) const DICE_VARIANTS: [[&str; 2]; 6] = [
     ["aggregated_dice", "Aggregated"],
     ["slice_dice_with_null", "Slices, with null"],
     ["slice_dice_without_null", "Slices, without null"],
-    ["volume_dice", "Volume"],
+    ["volume_dice", "Volume, over cases"],
     ["slice_dice_with_null_all_planes", "All planes, with null"],
     ["slice_dice_without_null_all_planes", "All planes, without null"],
 ];

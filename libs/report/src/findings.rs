@@ -1,6 +1,6 @@
 //! All that a report is made from. It needs neither the scans nor the rest of the store.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use willis_imaging::{Connectivity, Label};
@@ -20,7 +20,7 @@ pub struct Findings {
     pub version: String,
     /// The dataset, in words.
     pub data: String,
-    /// Of its cases' names, scans and masks.
+    /// Of its cases' names, masks and the channels that were used.
     pub data_digest: String,
     /// The split, in words.
     pub split: String,
@@ -48,6 +48,9 @@ pub struct TrainedModel {
     pub batch: usize,
     pub seeds: Vec<u64>,
     pub is_pretrained: bool,
+    pub is_post_processed: bool,
+    /// The folds that predicted the test set together, under any of the seeds.
+    pub test_folds: BTreeSet<Vec<usize>>,
     /// The settings that are not the recipe's, by key.
     pub departures: BTreeMap<String, serde_json::Value>,
     pub runs: Vec<Run>,
@@ -83,6 +86,11 @@ impl History {
         self.losses.resize(points as usize, (0.0, 0));
         let (sum, count) = &mut self.losses[((step - 1) * points / steps) as usize];
         (*sum, *count) = (*sum + loss, *count + 1);
+    }
+
+    /// Takes a worker's peak.
+    pub fn observe_memory(&mut self, peak_mib: u64) {
+        self.peak_memory_mib = self.peak_memory_mib.max(peak_mib);
     }
 
     /// The share of the run that was done, and the mean loss there.

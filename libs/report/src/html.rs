@@ -23,7 +23,7 @@ pub(crate) fn page(comparison: &Comparison) -> String {
             }
             body {
                 h1 { (comparison.study) }
-                p.quiet { "On " (findings.data) ", " (findings.split) "." }
+                p.quiet { "On " (findings.data) ", " (findings.split) ". " (comparison.legend()) }
                 (list("notes", &comparison.notes))
                 @if comparison.evaluations.is_empty() { p { "Every case was trained on, so none is scored." } }
                 @for (index, results) in comparison.evaluations.iter().enumerate() { (evaluation(results, index)) }

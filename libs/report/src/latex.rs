@@ -1,6 +1,12 @@
-//! The tables as LaTeX that needs no package.
+//! The tables as LaTeX, for a document that loads `graphicx`.
+
+use std::ops::Range;
 
 use crate::{Comparison, Table};
+
+const MOST_ROWS: usize = 45;
+/// Shrinks the box after it to the line, unless it fits.
+const FIT: &str = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}";
 
 fn escaped(text: &str) -> String {
     let of_char = |c: char| match c {
@@ -17,7 +23,14 @@ fn escaped(text: &str) -> String {
     text.chars().map(of_char).collect()
 }
 
+/// In parts that fit a page.
 fn table(table: &Table) -> String {
+    let starts = (0..table.rows.len()).step_by(MOST_ROWS);
+    starts.map(|start| part(table, start..table.rows.len().min(start + MOST_ROWS))).collect()
+}
+
+fn part(table: &Table, rows: Range<usize>) -> String {
+    let caption = format!("{}{}", table.caption, if rows.start > 0 { " (continued)" } else { "" });
     // Braces keep a leading `[` or `*` from being read as an option of the line break before it.
     let line = |cells: &[String], row: Option<usize>| {
         let cell = |(column, text): (usize, &String)| {
@@ -28,17 +41,19 @@ fn table(table: &Table) -> String {
     };
     let columns =
         "l".repeat(table.text_columns) + &"r".repeat(table.header.len() - table.text_columns);
-    let rows: String =
-        table.rows.iter().enumerate().map(|(row, cells)| line(cells, Some(row))).collect();
+    let rows: String = rows.map(|row| line(&table.rows[row], Some(row))).collect();
     format!(
-        "\\begin{{table*}}\n\\centering\\footnotesize\n\\caption{{{}.}}\n\\begin{{tabular}}{{{columns}}}\n\\hline\n{}\\hline\n{rows}\\hline\n\\end{{tabular}}\n\\end{{table*}}\n\n",
-        escaped(&table.caption),
+        "\\begin{{table*}}\n\\centering\\footnotesize\n\\caption{{{}.}}\n{FIT}{{\\begin{{tabular}}{{{columns}}}\n\\hline\n{}\\hline\n{rows}\\hline\n\\end{{tabular}}}}\n\\end{{table*}}\n\n",
+        escaped(&caption),
         line(&table.header, None),
     )
 }
 
 pub(crate) fn tables(comparison: &Comparison) -> String {
-    let mut text = format!("\\paragraph{{Methods.}} {}\n\n", escaped(&comparison.methods));
+    let mut text = format!(
+        "% Needs \\usepackage{{graphicx}}.\n\\paragraph{{Methods.}} {}\n\n",
+        escaped(&comparison.methods)
+    );
     for results in &comparison.evaluations {
         text.extend(results.labels_table().iter().map(table));
         for label in &results.labels {

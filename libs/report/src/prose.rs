@@ -1,13 +1,13 @@
 //! The sentences of a report.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use willis_scoring::Metric;
 use willis_scoring::statistics::Verdict;
 
 use crate::comparison::{Comparison, DICE_VARIANTS, LabelResults, Paired, RowResults};
 use crate::tables::{interval, p_value, signed};
-use crate::{Findings, Role, TrainedModel};
+use crate::{Evaluation, Findings, Role, TrainedModel};
 
 /// Budgets within this factor count as equal: an epoch of slices differs from fold to fold.
 const SAME_BUDGET: f64 = 1.05;
@@ -41,20 +41,32 @@ impl TrainedModel {
             let departures = self.departures.iter().map(|(key, value)| format!("{key} = {value}"));
             text += &format!("; it departs from the recipe in {}", list(departures, ", "));
         }
+        if self.is_post_processed {
+            text += "; small components were removed by rules that its other folds chose";
+        }
+        if !self.test_folds.is_empty() {
+            let folds = list(self.test_folds.iter().map(|folds| list(folds, ", ")), " or ");
+            text += &format!("; the test set was predicted by the ensemble of folds {folds}");
+        }
         text + "."
     }
 }
 
-fn externals(findings: &Findings) -> Vec<&str> {
-    let rows = findings.evaluations.iter().take(1).flat_map(|own| &own.rows);
+fn externals(findings: &Findings) -> BTreeSet<&str> {
+    let rows = findings.evaluations.iter().flat_map(|own| &own.rows);
     rows.filter(|row| row.role == Role::External).map(|row| &*row.name).collect()
 }
 
 pub(crate) fn methods(findings: &Findings) -> String {
     let Findings { version, data, data_digest, split, .. } = findings;
+    let data_digest = &data_digest[..16];
     let mut sentences = vec![format!(
-        "Models were compared with Willis {version} on {data} (BLAKE3 digest {data_digest}), {split}."
+        "Models were compared with Willis {version} on {data} (digest of the channels and masks used: {data_digest}), {split}."
     )];
+    let scored = |own: &Evaluation| {
+        format!("{}: {} subjects were scored.", own.title, own.by_subject(|_| true).len())
+    };
+    sentences.extend(findings.evaluations.iter().map(scored));
     sentences.extend(findings.models.iter().map(TrainedModel::describe));
     sentences.extend(
         externals(findings).iter().map(|name| format!("{name} is another tool's predictions.")),
@@ -106,7 +118,7 @@ pub(crate) fn unequal_terms(findings: &Findings) -> Vec<String> {
 /// Where the ways of averaging Dice disagree, or flatter an empty prediction, which is the last row.
 pub(crate) fn dice_notes(rows: &[RowResults]) -> Vec<String> {
     let (nothing, mut notes) = (rows.last().expect("a row predicts nothing"), Vec::new());
-    let mut orders: Vec<(Vec<_>, Vec<_>)> = Vec::new();
+    let (mut orders, mut leads) = (Vec::<(String, Vec<_>)>::new(), BTreeSet::new());
     for [key, title] in &DICE_VARIANTS[..4] {
         let (dice, title) = (
             |row: &RowResults| row.dice[key].unwrap_or(1.0),
@@ -122,16 +134,23 @@ pub(crate) fn dice_notes(rows: &[RowResults]) -> Vec<String> {
                 list(beaten, ", ")
             ));
         }
-        let order: Vec<_> = ranked.iter().map(|row| row.model).collect();
+        let ties = ranked.chunk_by(|a, b| dice(a) == dice(b));
+        let order = list(ties.map(|tied| list(tied.iter().map(|row| row.model), " = ")), " > ");
+        for (place, first) in ranked.iter().enumerate() {
+            leads.extend(
+                ranked[place..]
+                    .iter()
+                    .filter(|row| dice(row) < dice(first))
+                    .map(|row| [first.model, row.model]),
+            );
+        }
         match orders.iter_mut().find(|(own, _)| *own == order) {
             Some((_, titles)) => titles.push(title),
             None => orders.push((order, vec![title])),
         }
     }
-    if orders.len() > 1 {
-        let each = orders
-            .iter()
-            .map(|(order, titles)| format!("{} ({})", list(order, " > "), list(titles, ", ")));
+    if leads.iter().any(|&[first, second]| leads.contains(&[second, first])) {
+        let each = orders.iter().map(|(order, titles)| format!("{order} ({})", list(titles, ", ")));
         notes.push(format!("The Dice variants rank the models differently: {}.", list(each, "; ")));
     }
     notes
@@ -169,6 +188,25 @@ impl LabelResults<'_> {
 }
 
 impl Comparison<'_> {
+    /// What a reader of the main table must know.
+    pub(crate) fn legend(&self) -> String {
+        let has_one_seed = self
+            .findings
+            .evaluations
+            .iter()
+            .flat_map(|own| &own.rows)
+            .any(|row| row.role != Role::Reference && row.trials.len() == 1);
+        format!(
+            "A slice or case that is empty in both masks is null, and has Dice 1. Lesions are {}-connected.\n{}",
+            u8::from(self.connectivity),
+            if has_one_seed {
+                "The interval of a model with one seed concerns those weights only.\n"
+            } else {
+                ""
+            }
+        )
+    }
+
     /// For a terminal: the main table and the conclusions of each label, and the notes.
     pub fn summary(&self, draw: impl Fn(&crate::Table) -> String) -> String {
         let mut text = String::new();
@@ -180,6 +218,7 @@ impl Comparison<'_> {
             text.extend(label.conclusions().into_iter().map(|line| line + "\n"));
             text = text.trim_end().to_owned() + "\n\n";
         }
+        text += &self.legend();
         text + &self.notes.iter().map(|note| format!("{note}\n")).collect::<String>()
     }
 }

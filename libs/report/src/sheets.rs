@@ -54,12 +54,13 @@ fn record(keys: Value, figures: impl Serialize) -> Record {
     record
 }
 
-/// The first record's keys are the columns.
+/// The first record's keys are the columns. Without records, the two that every sheet has remain.
 fn sheet(records: impl Iterator<Item = Record>) -> Vec<u8> {
     let mut records = records.peekable();
-    let Some(columns) = records.peek().map(|first| Vec::from_iter(first.keys().cloned())) else {
-        return Vec::new();
-    };
+    let columns = records
+        .peek()
+        .map(|first| Vec::from_iter(first.keys().cloned()))
+        .unwrap_or(["cases", "label"].map(String::from).into());
     let mut sheet = Sheet::new(&columns);
     for mut record in records {
         sheet.push(columns.iter().map(|key| match record.remove(key) {

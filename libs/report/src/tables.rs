@@ -275,7 +275,11 @@ impl Results<'_> {
             (0..models.len()).map(|row| dice_cell(mean(row))).collect(),
         )]);
         (self.labels.len() > 1).then(|| {
-            Table::of_models(format!("{}: volume Dice by label", self.title), models, columns)
+            Table::of_models(
+                format!("{}: volume Dice by label, over cases", self.title),
+                models,
+                columns,
+            )
         })
     }
 }

@@ -65,11 +65,21 @@ fn missing_the_hard_cases_does_not_pay() {
     );
     assert_eq!((found[0].finite, found[0].not_finite), (20, 20));
 
+    let [near, lost] =
+        [1.0, f64::INFINITY].map(|value| observed(Metric::Hd95, vec![vec![value]; 12]));
+    assert_eq!(compare(&[[&near, &lost]])[0].verdict, Verdict::Better);
+
     // Where there is no lesion, silence is perfect and a false one infinitely far.
     let [silent, noisy] =
         [f64::NAN, f64::INFINITY].map(|value| observed(Metric::Hd95, vec![vec![value]; 10]));
     assert_eq!(compare(&[[&silent, &noisy]])[0].verdict, Verdict::Better);
     assert_eq!((silent.estimate().undefined, silent.estimate().mean), (10, None));
+}
+
+#[test]
+fn the_number_of_seeds_makes_no_difference_by_itself() {
+    let [one, three] = [1, 3].map(|seeds| observed(Metric::LesionF1, vec![vec![0.8; seeds]; 30]));
+    assert_eq!(compare(&[[&one, &three]])[0].p, 1.0);
 }
 
 #[test]

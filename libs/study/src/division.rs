@@ -52,7 +52,7 @@ impl Division {
                 (Method::Given(vec![split::all(&dataset.cases)]), "training on all of them".into())
             }
             (Some(Folds::Sites), None, None, None) => {
-                let names = site_names(sites)?;
+                let names = site_names(dataset, sites)?;
                 let folds = names
                     .iter()
                     .map(|&name| without_sites(dataset, sites, std::slice::from_ref(name)));
@@ -119,16 +119,23 @@ impl Division {
     }
 }
 
-fn site_names(sites: &Sites) -> anyhow::Result<BTreeSet<&String>> {
+fn site_names<'a>(dataset: &Dataset, sites: &'a Sites) -> anyhow::Result<BTreeSet<&'a String>> {
     ensure!(
         !sites.is_empty(),
-        "the dataset names no sites; add a column `site` to its participants.tsv, or set [data] site"
+        "the dataset names no sites; give it a tab-separated participants.tsv with a column `site`, or set [data] site"
     );
+    // Such a subject may be from the site that is held out.
+    if let Some(case) = dataset.cases.iter().find(|case| !sites.contains_key(&case.subject)) {
+        bail!(
+            "the site of {} is unknown; add it to participants.tsv, or to [data] exclude",
+            case.subject
+        );
+    }
     Ok(sites.values().collect())
 }
 
 fn without_sites(dataset: &Dataset, sites: &Sites, names: &[String]) -> anyhow::Result<Fold> {
-    let known = site_names(sites)?;
+    let known = site_names(dataset, sites)?;
     ensure!(
         !names.is_empty() && names.iter().all(|name| known.contains(name)),
         "hold_out = {names:?}, but the sites are {known:?}"

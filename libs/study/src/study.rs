@@ -9,6 +9,7 @@ use willis_imaging::Label;
 
 use crate::checks::is_set;
 use crate::division::Division;
+use crate::file::Folds;
 use crate::{External, Model, RunId, StudyFile};
 
 const MAX_NAME_LENGTH: usize = 100;
@@ -27,6 +28,10 @@ pub struct Study {
     pub scored_labels: Vec<Label>,
     /// Of the dataset's subjects.
     pub sites: Sites,
+    /// Of the test set's.
+    pub test_sites: Sites,
+    /// The number of cases that `[data] exclude` took from the dataset.
+    pub excluded: usize,
     pub(crate) division: Division,
     /// The whole split. It is final once the study is settled.
     pub folds: Vec<Fold>,
@@ -78,7 +83,18 @@ impl Study {
             );
         }
 
-        let sites = dataset.sites(file.data.site.as_deref()).await.context("[data] site")?;
+        let (column, split) = (file.data.site.as_deref(), &file.split);
+        let are_needed = column.is_some()
+            || split.hold_out.is_some()
+            || matches!(split.folds, Some(Folds::Sites));
+        let sites = match dataset.sites(column).await {
+            Err(error) if are_needed => return Err(error.context("[data] site")),
+            sites => or_none(sites),
+        };
+        let test_sites = match &test {
+            Some(test) => or_none(test.sites(column).await),
+            None => Sites::new(),
+        };
         let unscored = dataset.clone().exclude(&file.score.exclude).context("[score] exclude")?;
         let division = Division::read(&file.split, &dataset, &sites, &excluded, unscored)
             .await
@@ -90,6 +106,14 @@ impl Study {
             "[split] run = {folds_to_run:?}, but it must name folds from 0 to {}, each once",
             folds.len() - 1
         );
+        if let Some(idle) =
+            externals.iter().find(|own| own.predictions.is_some() && folds[0].scored().is_empty())
+        {
+            bail!(
+                "{} has predictions, but no fold is scored; those of [data] test go in test_predictions",
+                idle.name
+            );
+        }
         let runs = folds_to_run.len() * models.iter().map(|model| model.seeds.len()).sum::<usize>();
         ensure!(runs <= MAX_RUNS, "it has {runs} runs; the limit is {MAX_RUNS}");
         Ok(Self {
@@ -102,6 +126,8 @@ impl Study {
             models,
             externals,
             sites,
+            test_sites,
+            excluded: excluded.len(),
             division,
         })
     }
@@ -138,6 +164,11 @@ impl Study {
     pub fn unusable(problems: willis_dataset::Problems) -> anyhow::Error {
         anyhow::anyhow!("fix these files, or name their cases in [data] exclude:{problems}")
     }
+}
+
+/// Sites that only a breakdown would use are no reason to refuse a study.
+fn or_none(sites: anyhow::Result<Sites>) -> Sites {
+    sites.inspect_err(|error| tracing::warn!("no breakdown by site: {error:#}")).unwrap_or_default()
 }
 
 fn resolve_models(

@@ -161,7 +161,11 @@ impl Observations {
     }
 
     fn minus(&self, other: &Self) -> Vec<f64> {
-        self.averages().into_iter().zip(other.averages()).map(|(own, other)| own - other).collect()
+        // The mean of three equal values can be an ulp off, which would be ranked as a difference.
+        let difference = |(own, other): (f64, f64)| {
+            if (own - other).abs() < 1e-12 * own.min(other) { 0.0 } else { own - other }
+        };
+        self.averages().into_iter().zip(other.averages()).map(difference).collect()
     }
 }
 
@@ -213,9 +217,9 @@ fn judge(
     p_holm: f64,
     family: usize,
 ) -> Difference {
-    // A miss must not leave the mean, or missing the hard cases would pay. It counts as the worst
-    // distance that either model has.
-    let [a, b] = pair.map(|model| model.filled(largest(pair).max(1.0)));
+    // A miss must not leave the mean, or missing the hard cases would pay. It counts as well
+    // beyond the worst distance that either model has.
+    let [a, b] = pair.map(|model| model.filled(2.0 * largest(pair) + 1.0));
     let (filled, direction) = (a.minus(&b), test.balance.signum());
     let seed_sd = [&a, &b].into_iter().filter_map(Observations::seed_sd).fold(0.0, f64::max);
     let lead = direction * average(filled.iter().copied());
