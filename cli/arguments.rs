@@ -6,22 +6,27 @@ use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser, TypedValueP
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use willis_dataset::Layout;
 use willis_dataset::phantom::Lesions;
-use willis_engine::DeviceKind;
 use willis_imaging::Connectivity;
 use willis_study::plan::{DEFAULT_GPU_MEMORY_GB, GPU_MEMORY_GB};
-use willis_study::{Architecture, Encoder};
+use willis_study::{Architecture, DeviceKind, Encoder};
+
+use crate::logging::LogFormat;
+use crate::service;
 
 /// Trains and compares medical image segmentation networks.
 ///
 /// Data and stores are folders, or s3://, gs:// or az:// URLs.
 #[derive(Parser)]
-#[command(name = "willis", version)]
+#[command(name = "willis", version = crate::BUILD)]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
     /// Print the result as one JSON document
     #[arg(long, global = true)]
     pub json: bool,
+    /// The form of log lines [default: text for coordinator and worker, else brief]
+    #[arg(long, global = true, env = "WILLIS_LOG_FORMAT")]
+    pub log_format: Option<LogFormat>,
 }
 
 #[derive(Subcommand)]
@@ -40,16 +45,15 @@ pub enum Command {
     Report(Report),
     /// Segment new scans
     Predict(Predict),
-    /// Write a trained model as a bundle that needs no other file
+    /// Fetch a study's results from a coordinator, or write a model as a bundle that needs no other file
     Export(Export),
     /// Score any tool's masks
     Score(Score),
     /// Measure speed
     #[command(subcommand)]
     Bench(Bench),
-    /// Work for a coordinator; `train` starts these
-    #[command(hide = true)]
-    Worker(Worker),
+    #[command(flatten)]
+    Service(service::Command),
 }
 
 #[derive(Args)]
@@ -132,9 +136,6 @@ pub struct Report {
 
 #[derive(Args)]
 pub struct ModelChoice {
-    /// A bundle, a model's folder in a store, or an nnU-Net results folder
-    #[arg(long, value_name = "BUNDLE")]
-    pub model: String,
     /// The folds to average, separated by commas [default: all]
     #[arg(long, value_delimiter = ',')]
     pub folds: Vec<usize>,
@@ -145,8 +146,11 @@ pub struct ModelChoice {
 
 #[derive(Args)]
 pub struct Predict {
+    /// A bundle, a model's folder in a store, or an nnU-Net results folder
+    #[arg(long, value_name = "BUNDLE")]
+    pub model: String,
     #[command(flatten)]
-    pub model: ModelChoice,
+    pub choice: ModelChoice,
     /// Where the masks and lesions.csv go
     #[arg(long, value_name = "DIR", value_parser = NonEmptyStringValueParser::new())]
     pub out: String,
@@ -169,8 +173,16 @@ pub struct Predict {
 
 #[derive(Args)]
 pub struct Export {
+    /// A coordinator's study, by its name or its .toml file
+    #[arg(required_unless_present = "model", conflicts_with_all = ["model", "folds", "no_post_processing"])]
+    pub study: Option<String>,
     #[command(flatten)]
-    pub model: ModelChoice,
+    pub remote: service::Remote,
+    /// Instead: a bundle, a model's folder in a store, or an nnU-Net results folder
+    #[arg(long, value_name = "BUNDLE")]
+    pub model: Option<String>,
+    #[command(flatten)]
+    pub choice: ModelChoice,
     /// An empty or new folder
     #[arg(long, value_name = "DIR", value_parser = NonEmptyStringValueParser::new())]
     pub out: String,
@@ -227,6 +239,8 @@ pub struct Score {
 pub enum Bench {
     /// Time forward, loss, backward and update on a random batch
     Step(BenchStep),
+    /// Time the sum of a buffer over a ring on loopback
+    AllReduce(BenchAllReduce),
 }
 
 #[derive(Args)]
@@ -255,22 +269,19 @@ pub struct BenchStep {
 }
 
 #[derive(Args)]
-pub struct Worker {
-    /// The coordinator's URL
-    #[arg(long, value_name = "URL")]
-    pub coordinator: String,
-    /// What messages call this worker
+pub struct BenchAllReduce {
+    /// The members of the ring
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = RangedU64ValueParser::<usize>::new().range(2..=64))]
+    pub workers: usize,
+    /// The size of the buffer, in MiB
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = count(4096))]
+    pub megabytes: usize,
+    /// Round the values to bf16 on their way
     #[arg(long)]
-    pub name: String,
-    /// What to compute on
-    #[arg(long)]
-    pub device: Device,
-    /// Which GPU, if it computes on one
-    #[arg(long)]
-    pub gpu: usize,
-    /// Threads
-    #[arg(long, value_name = "N", value_parser = count(1024))]
-    pub threads: usize,
+    pub bf16: bool,
+    /// Timed sums, after three that are not
+    #[arg(long, value_name = "N", default_value_t = 20, value_parser = count(1_000_000))]
+    pub steps: usize,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -290,7 +301,7 @@ impl Device {
     }
 }
 
-fn count(limit: u64) -> RangedU64ValueParser<usize> {
+pub fn count(limit: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=limit)
 }
 

@@ -1,12 +1,16 @@
 //! `bench`.
 
+use std::net::{Ipv4Addr, TcpListener};
+use std::time::Instant;
+
 use serde_json::json;
+use willis_collective::{Collective, Membership, Ring, Wire};
 use willis_dataset::available_threads;
 use willis_dataset::slices::Plane;
 use willis_engine::{Compute, Hardware, time_step};
 use willis_study::{Recipe, Schedule, Settings};
 
-use crate::arguments::BenchStep;
+use crate::arguments::{BenchAllReduce, BenchStep};
 use crate::output::{Output, sides};
 
 pub fn step(arguments: BenchStep, output: Output) -> anyhow::Result<()> {
@@ -52,5 +56,50 @@ pub fn step(arguments: BenchStep, output: Output) -> anyhow::Result<()> {
             timing.samples_per_s,
             timing.peak_memory_mib
         )
+    })
+}
+
+pub fn all_reduce(arguments: &BenchAllReduce, output: Output) -> anyhow::Result<()> {
+    /// As in the peer's benchmark.
+    const WARMUP_STEPS: usize = 3;
+    let &BenchAllReduce { workers, megabytes, bf16, steps } = arguments;
+    let listeners = (0..workers)
+        .map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))
+        .collect::<Result<Vec<_>, _>>()?;
+    let peers = listeners
+        .iter()
+        .map(|own| Ok(own.local_addr()?.to_string()))
+        .collect::<anyhow::Result<Vec<_>>>()?;
+    let (secret, wire) = (willis_proto::random_name(), if bf16 { Wire::Bf16 } else { Wire::F32 });
+    let member = |rank: usize| {
+        let membership = Membership { rank, peers: peers.clone(), secret: secret.clone() };
+        let (mut ring, mut values) = (
+            Ring::form(&listeners[rank], &membership, Default::default())?,
+            vec![0.0; megabytes << 18],
+        );
+        let time = |_| {
+            // A barrier.
+            ring.all_reduce(&mut vec![0.0; workers], Wire::F32)?;
+            let start = Instant::now();
+            ring.all_reduce(&mut values, wire).map(|()| start.elapsed())
+        };
+        (0..WARMUP_STEPS + steps).map(time).collect::<Result<Vec<_>, _>>()
+    };
+    let times = std::thread::scope(|scope| {
+        let members = Vec::from_iter((0..workers).map(|rank| scope.spawn(move || member(rank))));
+        members
+            .into_iter()
+            .map(|member| member.join().expect("timing does not panic"))
+            .collect::<Result<Vec<_>, _>>()
+    })?;
+    let mut slowest: Vec<_> = (0..steps)
+        .filter_map(|step| times.iter().map(|own| own[WARMUP_STEPS + step]).max())
+        .collect();
+    slowest.sort();
+    let median_ms = 1e3 * slowest[steps / 2].as_secs_f64();
+    let gb_per_s = (megabytes << 20) as f64 / median_ms / 1e6;
+    let json = json!({ "workers": workers, "megabytes": megabytes, "wire": wire, "median_ms": median_ms, "gb_per_s": gb_per_s });
+    output.print(&json, || {
+        format!("{megabytes} MiB over {workers} workers: {median_ms:.2} ms, {gb_per_s:.2} GB/s")
     })
 }

@@ -8,7 +8,7 @@ use willis_dataset::phantom::Phantoms;
 use willis_dataset::slices::Plane;
 use willis_dataset::{Case, CaseSummary, Dataset, Inspection, Problem};
 use willis_imaging::Label;
-use willis_store::Folder;
+use willis_store::{Folder, Roots};
 
 use crate::arguments::{Inspect, Phantom};
 use crate::output::{Output, sides, table};
@@ -34,7 +34,7 @@ pub fn chosen_channels(dataset: &Dataset, names: &[String]) -> anyhow::Result<Ve
 }
 
 pub async fn inspect(arguments: Inspect, output: Output) -> anyhow::Result<()> {
-    let dataset = Dataset::open(&arguments.data).await?;
+    let dataset = Dataset::open(&arguments.data, &Roots::default()).await?;
     let channels = chosen_channels(&dataset, &arguments.channels)?;
     let Inspection { cases, problems } = willis_dataset::inspect(&dataset, &channels).await;
     let cases: Vec<_> = cases.into_iter().map(|(case, survey)| (case, survey.summary)).collect();

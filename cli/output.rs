@@ -1,8 +1,10 @@
 //! Results, on stdout.
 
 use std::io::{ErrorKind, Write};
+use std::time::Duration;
 
 use comfy_table::{CellAlignment, Table, presets};
+use indicatif::HumanDuration;
 use serde::Serialize;
 
 /// The form that results take.
@@ -46,4 +48,14 @@ pub fn table(
 /// Like `224x224`.
 pub fn sides(sides: &[impl ToString]) -> String {
     sides.iter().map(ToString::to_string).collect::<Vec<_>>().join("x")
+}
+
+/// Like `3 hours`.
+pub fn duration(seconds: f64) -> String {
+    HumanDuration(Duration::try_from_secs_f64(seconds.min(1e10)).unwrap_or_default()).to_string()
+}
+
+/// Others' text, without the codes by which it could command a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(|own: char| own.is_control() && own != '\n', "\u{fffd}")
 }

@@ -3,7 +3,7 @@
 use anyhow::{Context, anyhow, ensure};
 use willis_dataset::{Dataset, Description, Fingerprint, Reader, inspect, parse_json};
 use willis_imaging::Labelling;
-use willis_store::read_file;
+use willis_store::{Roots, read_file};
 use willis_study::plan::{Planner, Reason};
 
 use crate::arguments::Plan;
@@ -49,7 +49,7 @@ fn last_part(address: &str) -> String {
 }
 
 async fn survey(address: &str, channels: &[String]) -> anyhow::Result<Facts> {
-    let dataset = Dataset::open(address).await?;
+    let dataset = Dataset::open(address, &Roots::default()).await?;
     let channels = crate::data::chosen_channels(&dataset, channels)?;
     let inspection = inspect(&dataset, &channels).await;
     inspection

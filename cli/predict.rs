@@ -11,8 +11,8 @@ use crate::arguments::{Export, ModelChoice, Predict};
 use crate::output::Output;
 use crate::progress::Display;
 
-async fn open(choice: &ModelChoice) -> anyhow::Result<Trained> {
-    let mut model = Trained::open(&choice.model, &choice.folds).await.context("--model")?;
+async fn open(address: &str, choice: &ModelChoice) -> anyhow::Result<Trained> {
+    let mut model = Trained::open(address, &choice.folds).await.context("--model")?;
     let bundle = &mut model.bundle;
     if choice.no_post_processing {
         bundle.post_processing.clear();
@@ -36,7 +36,7 @@ pub async fn predict(arguments: Predict, output: Output, display: Display) -> an
         channels: arguments.channels.as_deref(),
         probabilities: arguments.probabilities,
     };
-    let model = open(&arguments.model).await?;
+    let model = open(&arguments.model, &arguments.choice).await?;
     tracing::info!("device: {device}");
     let summary =
         willis_worker::predict::predict(model, &compute, request, display.counter("predicting"))
@@ -63,7 +63,10 @@ pub async fn predict(arguments: Predict, output: Output, display: Display) -> an
 
 pub async fn export(arguments: Export, output: Output) -> anyhow::Result<()> {
     let folder = Folder::open(&arguments.out).context("--out")?;
-    let bundle = open(&arguments.model).await?.export(&folder).await?;
+    let bundle = open(&arguments.model.unwrap_or_default(), &arguments.choice)
+        .await?
+        .export(&folder)
+        .await?;
     let folds: Vec<_> = bundle.members.iter().map(|member| member.fold).collect();
     output.print(&json!({ "bundle": folder.to_string(), "folds": folds }), || {
         format!("Wrote a bundle to {folder}")

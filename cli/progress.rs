@@ -1,52 +1,41 @@
-//! Progress and logs, on stderr: bars on a terminal, and a line now and then in a log file.
+//! Progress, on stderr: bars on a terminal, and a line now and then in a log file.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
-use std::io::{IsTerminal, Write};
-use std::sync::{Arc, Mutex};
+use std::io::Write;
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressStyle};
-use tracing_subscriber::EnvFilter;
-use willis_coordinator::{Observer, Progress};
-use willis_study::RunId;
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use willis_proto::{RunStatus, StudyStatus};
 
-/// Between a run's lines when there is no terminal.
-const LOG_INTERVAL: Duration = Duration::from_secs(10);
-/// The weight of the newest step in the loss that is shown.
-const LOSS_SMOOTHING: f64 = 0.1;
+use crate::output::{duration, printable};
+
+/// Between lines when there is no terminal.
+const LOG_INTERVAL: Duration = Duration::from_secs(30);
+const MOST_BARS: usize = 20;
 
 /// The owner of stderr. Log lines go through it, so that they appear above the bars.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Display(MultiProgress);
 
 impl Display {
-    /// Also starts logging, as detailed as `WILLIS_LOG` asks.
-    pub fn start() -> Self {
-        let display = Self(MultiProgress::new());
-        let writer = display.clone();
-        tracing_subscriber::fmt()
-            .with_env_filter(
-                EnvFilter::try_from_env("WILLIS_LOG").unwrap_or_else(|_| "warn,willis=info".into()),
-            )
-            .with_writer(move || writer.clone())
-            .with_ansi(std::io::stderr().is_terminal())
-            .with_target(false)
-            .without_time()
-            // Ctrl-C also ends a `tee` that reads the log, and reporting that would panic mid-save.
-            .log_internal_errors(false)
-            .init();
-        display
-    }
-
-    pub fn observer(self) -> Observer {
-        let bars = Mutex::new(Bars { all: self.0, cases: None, runs: HashMap::new() });
-        Arc::new(move |progress| bars.lock().expect("drawing does not panic").show(progress))
+    /// Shows each status of a study that it is given, until it is dropped.
+    pub fn observer(&self) -> impl Fn(&StudyStatus) + use<> {
+        let bars = RefCell::new(Bars {
+            all: self.0.clone(),
+            shown: HashMap::new(),
+            logged: Instant::now(),
+        });
+        move |status| bars.borrow_mut().show(status)
     }
 
     /// Shows how many cases of a total have been through a stage.
     pub fn counter(self, stage: &'static str) -> impl Fn(usize, usize) {
-        let observer = self.observer();
-        move |done, total| observer(Progress::Dealt { stage, done, total })
+        let bar = add_bar(&self.0, &format!("{stage} cases"), RUN_STYLE);
+        move |done, total| {
+            bar.set_length(total as u64);
+            bar.set_position(done as u64);
+        }
     }
 }
 
@@ -60,88 +49,76 @@ impl Write for Display {
     }
 }
 
+const STUDY_STYLE: &str = "{prefix}: {wide_msg}";
+const RUN_STYLE: &str = "{prefix} {wide_bar} {pos}/{len} {msg}";
+
 struct Bars {
     all: MultiProgress,
-    cases: Option<ProgressBar>,
-    runs: HashMap<RunId, RunBar>,
-}
-
-struct RunBar {
-    bar: ProgressBar,
-    batch: usize,
-    loss: Option<f64>,
+    /// By their prefix.
+    shown: HashMap<String, ProgressBar>,
     logged: Instant,
 }
 
 impl Bars {
-    fn show(&mut self, progress: Progress) {
-        match progress {
-            Progress::Dealt { stage, done, total } => {
-                let bar = self.cases.take().unwrap_or_else(|| {
-                    add_bar(&self.all, &format!("{stage} cases"), 0, total as u64)
-                });
-                bar.set_position(done as u64);
-                match done == total {
-                    true => bar.finish_and_clear(),
-                    false => self.cases = Some(bar),
-                }
-            }
-            Progress::Started { run, step, steps, batch } => {
-                match step {
-                    0 => tracing::info!("{run}: starting {steps} steps"),
-                    _ => tracing::info!("{run}: resuming after step {step} of {steps}"),
-                }
-                let bar = add_bar(&self.all, &run.to_string(), step, steps);
-                self.runs
-                    .insert(run.clone(), RunBar { bar, batch, loss: None, logged: Instant::now() });
-            }
-            Progress::Stepped { run, step, loss } => {
-                if let Some(bar) = self.runs.get_mut(run) {
-                    bar.step(step, loss);
-                }
-            }
-            Progress::Scored { run, done, total } => {
-                if let Some(RunBar { bar, .. }) = self.runs.get(run) {
-                    bar.set_message(format!("scored {done} of {total} cases"));
-                }
-            }
-            Progress::Ended { run } => {
-                if let Some(RunBar { bar, .. }) = self.runs.remove(run) {
-                    bar.finish_and_clear();
-                    self.all.remove(&bar);
-                }
-            }
-        }
-    }
-}
-
-impl RunBar {
-    fn step(&mut self, step: u64, loss: f64) {
-        let loss = self.loss.map_or(loss, |shown| shown + LOSS_SMOOTHING * (loss - shown));
-        self.loss = Some(loss);
-        let bar = &self.bar;
-        bar.set_position(step);
-        let (speed, left) = (bar.per_sec() * self.batch as f64, HumanDuration(bar.eta()));
-        bar.set_message(format!("loss {loss:.4}, {speed:.1} samples/s, {left:#} left"));
-        let steps = bar.length().unwrap_or(step);
-        if step == steps || (bar.is_hidden() && self.logged.elapsed() >= LOG_INTERVAL) {
-            tracing::info!("{}: step {step} of {steps}, {}", bar.prefix(), bar.message());
+    fn show(&mut self, status: &StudyStatus) {
+        let mut earlier = std::mem::take(&mut self.shown);
+        let mut bar = |name: String, style| {
+            let bar = earlier.remove(&name).unwrap_or_else(|| add_bar(&self.all, &name, style));
+            self.shown.entry(name).or_insert(bar).clone()
+        };
+        let summary = summarise(status);
+        bar(status.study.clone(), STUDY_STYLE).set_message(summary.clone());
+        let is_due = self.all.is_hidden() && self.logged.elapsed() >= LOG_INTERVAL;
+        if is_due {
+            tracing::info!("{}: {summary}", status.study);
             self.logged = Instant::now();
         }
+        for run in status.runs.iter().filter(|run| !run.workers.is_empty()).take(MOST_BARS) {
+            let bar = bar(run.name(), RUN_STYLE);
+            bar.set_length(run.steps);
+            bar.set_position(run.step);
+            bar.set_message(describe(run));
+            if is_due {
+                tracing::info!(
+                    "{}: step {} of {}, {}",
+                    run.name(),
+                    run.step,
+                    run.steps,
+                    bar.message()
+                );
+            }
+        }
+        earlier.values().for_each(|bar| self.all.remove(bar));
     }
 }
 
-fn add_bar(all: &MultiProgress, name: &str, position: u64, length: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len} {msg}")
-        .expect("a valid template");
-    let bar = all.add(
-        ProgressBar::new(length)
+pub fn summarise(status: &StudyStatus) -> String {
+    let StudyStatus { state, reason, finished_runs, failed_runs, total_runs, seconds_left, .. } =
+        status;
+    let mut text = format!("{state}, {finished_runs} of {total_runs} runs finished");
+    text.extend((*failed_runs > 0).then(|| format!(", {failed_runs} failed")));
+    text.extend(seconds_left.map(|left| format!(", about {} left", duration(left))));
+    text.extend((!reason.is_empty()).then(|| format!("; {}", printable(reason))));
+    text
+}
+
+fn describe(run: &RunStatus) -> String {
+    let parts = [
+        (run.state != "training").then(|| run.state.clone()),
+        (!run.reason.is_empty()).then(|| printable(&run.reason)),
+        run.loss.map(|loss| format!("loss {loss:.4}")),
+        run.samples_per_s.map(|speed| format!("{speed:.1} samples/s")),
+        run.seconds_left.map(|left| format!("{} left", duration(left))),
+    ];
+    Vec::from_iter(parts.into_iter().flatten()).join(", ")
+}
+
+fn add_bar(all: &MultiProgress, name: &str, style: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(style).expect("a valid template");
+    all.add(
+        ProgressBar::new(1)
             .with_style(style)
             .with_prefix(name.to_owned())
-            .with_position(position),
-    );
-    // Steps that were taken before a resume must not count towards the speed.
-    bar.tick();
-    bar.reset_eta();
-    bar
+            .with_finish(ProgressFinish::AndClear),
+    )
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use willis_coordinator::latest_findings;
 use willis_report::{Comparison, Findings, PAGE, Table};
 use willis_store::Folder;
-use willis_study::StudyFile;
+use willis_study::{Origin, StudyFile};
 
 use crate::arguments::Report;
 use crate::output::{Output, table};
@@ -14,12 +14,18 @@ use crate::output::{Output, table};
 /// A folder that has this file holds a report, which the next may replace.
 const MARK: &str = ".willis/report";
 
+/// A study is named by its name or by its file.
+pub fn study_name(study: &str) -> anyhow::Result<String> {
+    if !study.ends_with(".toml") {
+        return Ok(study.into());
+    }
+    let file = Origin::read(Path::new(study)).and_then(|origin| StudyFile::parse(&origin));
+    Ok(file.with_context(|| study.to_owned())?.name().into())
+}
+
 pub async fn report(arguments: Report, output: Output) -> anyhow::Result<()> {
     let Report { study, store, out, no_images } = arguments;
-    let name = match study.ends_with(".toml") {
-        true => StudyFile::read(Path::new(&study)).context(study)?.name().into(),
-        false => study,
-    };
+    let name = study_name(&study)?;
     let (store, out) =
         (Folder::open(&store).context("--store")?, Folder::open(&out).context("--out")?);
     let mut findings = latest_findings(&store, &name).await?;

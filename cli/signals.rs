@@ -18,14 +18,14 @@ pub fn interrupt() -> anyhow::Result<CancellationToken> {
     tokio::spawn(async move {
         loop {
             tokio::select! {
-                            _ = ctrl_c.recv() => {}
-                            _ = terminate.recv() => {}
-            // A closing terminal sends several, and none of them asks for haste.
-            Some(()) = async { hang_up.as_mut()?.recv().await } => {
-            interrupt.cancel();
-            continue;
+                _ = ctrl_c.recv() => {}
+                _ = terminate.recv() => {}
+                // A closing terminal sends several, and none of them asks for haste.
+                Some(()) = async { hang_up.as_mut()?.recv().await } => {
+                    interrupt.cancel();
+                    continue;
+                }
             }
-                        }
             if interrupt.is_cancelled() {
                 std::process::exit(crate::EXIT_INTERRUPTED.into());
             }

@@ -1,19 +1,19 @@
 //! `train` and `demo`.
 
-use std::path::Path;
-
 use anyhow::{Context, ensure};
 use serde_json::json;
 use willis_coordinator::LocalCluster;
 use willis_dataset::phantom::{Lesions, Phantoms};
 use willis_dataset::{Layout, available_threads};
-use willis_engine::{DeviceKind, Hardware, match_pretrained};
-use willis_store::Folder;
-use willis_study::{Budget, Matched, Model, Pretrained, Study, StudyFile};
+use willis_engine::{Compute, Hardware, match_pretrained};
+use willis_store::{Folder, Roots};
+use willis_study::{Budget, DeviceKind, Matched, Model, Origin, Pretrained, Study, StudyFile};
 
 use crate::arguments::{Demo, Resources, Train};
+use crate::logging::LogFormat;
 use crate::output::{Output, table};
 use crate::progress::Display;
+use crate::service::Machine;
 
 const DEMO_STUDY: &str = include_str!("demo.toml");
 const DEMO_DATA: Phantoms = Phantoms {
@@ -24,9 +24,16 @@ const DEMO_DATA: Phantoms = Phantoms {
     seed: 0,
 };
 
-pub async fn train(arguments: Train, output: Output, display: Display) -> anyhow::Result<()> {
+pub async fn train(
+    arguments: Train,
+    output: Output,
+    display: Display,
+    format: LogFormat,
+) -> anyhow::Result<()> {
     let resolved = async {
-        let mut study = Study::resolve(&StudyFile::read(&arguments.study)?).await?;
+        let mut study =
+            Study::resolve(&StudyFile::parse(&Origin::read(&arguments.study)?)?, &Roots::default())
+                .await?;
         match_pretrained(&mut study).await?;
         anyhow::Ok(study)
     };
@@ -35,13 +42,18 @@ pub async fn train(arguments: Train, output: Output, display: Display) -> anyhow
     match arguments.store {
         Some(store) if !arguments.dry_run => {
             let store = Folder::open(&store).context("--store")?;
-            run(study, &store, Machine::choose(&arguments.resources)?, output, display).await
+            run(study, &store, machine(&arguments.resources, format)?, output, display).await
         }
         _ => dry_run(study, output).await,
     }
 }
 
-pub async fn demo(arguments: Demo, output: Output, display: Display) -> anyhow::Result<()> {
+pub async fn demo(
+    arguments: Demo,
+    output: Output,
+    display: Display,
+    format: LogFormat,
+) -> anyhow::Result<()> {
     let mut resources = Resources { workers: None, threads: None, device: arguments.device };
     if Hardware::detect().choose(arguments.device.wish())? == DeviceKind::Cpu {
         resources.workers = Some(2);
@@ -55,10 +67,21 @@ pub async fn demo(arguments: Demo, output: Output, display: Display) -> anyhow::
     let store = Folder::open(&store).context("--store")?;
     tracing::info!("to resume or repeat this demo, add --store {store}");
     // The study names its data relative to the store.
-    let file = StudyFile::parse(DEMO_STUDY, Path::new(&store.to_string()))?;
+    let file = StudyFile::parse(&Origin {
+        text: DEMO_STUDY.into(),
+        base: store.to_string().into(),
+        home: None,
+    })?;
     tracing::info!("writing {} synthetic scans to {}", DEMO_DATA.cases, file.data_address());
     DEMO_DATA.write(&Folder::open(file.data_address())?).await?;
-    run(Study::resolve(&file).await?, &store, Machine::choose(&resources)?, output, display).await
+    run(
+        Study::resolve(&file, &Roots::default()).await?,
+        &store,
+        machine(&resources, format)?,
+        output,
+        display,
+    )
+    .await
 }
 
 fn log_pretrained(model: &Model) {
@@ -79,27 +102,20 @@ fn log_pretrained(model: &Model) {
         .for_each(|difference| tracing::info!("{name}: {difference}, and starts at random"));
 }
 
-/// The workers that a study gets.
-struct Machine {
-    device: DeviceKind,
-    workers: usize,
-    threads: usize,
-}
-
-impl Machine {
-    fn choose(resources: &Resources) -> anyhow::Result<Self> {
-        let hardware = Hardware::detect();
-        let device = hardware.choose(resources.device.wish())?;
-        let on_gpus = device == DeviceKind::Cuda;
-        let workers = resources.workers.unwrap_or(if on_gpus { hardware.gpus } else { 1 });
-        ensure!(
-            !on_gpus || workers <= hardware.gpus,
-            "--workers {workers}, but each worker needs a GPU and CUDA finds {}",
-            hardware.gpus
-        );
-        let threads = resources.threads.unwrap_or((available_threads() / workers).max(1));
-        Ok(Self { device, workers, threads })
-    }
+fn machine(resources: &Resources, log_format: LogFormat) -> anyhow::Result<Machine> {
+    let hardware = Hardware::detect();
+    let device = hardware.choose(resources.device.wish())?;
+    let on_gpus = device == DeviceKind::Cuda;
+    let workers = resources.workers.unwrap_or(if on_gpus { hardware.gpus } else { 1 });
+    ensure!(
+        !on_gpus || workers <= hardware.gpus,
+        "--workers {workers}, but each worker needs a GPU and CUDA finds {}",
+        hardware.gpus
+    );
+    let threads = resources.threads.unwrap_or((available_threads() / workers).max(1));
+    let memory_bytes =
+        if on_gpus { None } else { Some(Compute::cpu().inspect()?.1 / workers as u64) };
+    Ok(Machine { device, workers, threads, memory_bytes, log_format })
 }
 
 async fn run(
@@ -109,17 +125,19 @@ async fn run(
     output: Output,
     display: Display,
 ) -> anyhow::Result<()> {
-    let Machine { device, workers, threads } = machine;
+    let Machine { device, workers, threads, .. } = machine;
     tracing::info!("device: {device}; workers: {workers}; threads per worker: {threads}");
     let willis =
         std::env::current_exe().context("cannot find the willis program, to start workers")?;
+    let observer = display.observer();
     let cluster = LocalCluster {
         workers,
-        command: &|launch| crate::worker::command(&willis, launch, device, threads),
-        observer: display.observer(),
+        command: &|launch| machine.command(&willis, launch),
+        observer: &observer,
         interrupt: crate::signals::interrupt()?,
     };
     let (report, findings) = cluster.run(study, store).await?;
+    drop(observer);
     output.print(&report, || crate::report::describe(&report, &findings))
 }
 

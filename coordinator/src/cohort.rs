@@ -12,14 +12,14 @@ use willis_imaging::{SparseMask, nifti_stem};
 use willis_report::{Role, Row, ScoredCase, Trial};
 use willis_scoring::{Overlap, Pair, Scores};
 use willis_store::Folder;
-use willis_study::{Study, Surveys};
+use willis_study::{Study, Surveys, SurveysByChannels};
 
 use crate::evaluation::{read_truth, rules};
-use crate::preparation::PreparedData;
 
 /// Cases that every model is scored on.
 pub(crate) struct Cohort<'a> {
     pub study: &'a Study,
+    store: Folder,
     pub dataset: &'a Dataset,
     /// Under any of the models' channels.
     pub surveys: &'a Surveys,
@@ -42,15 +42,19 @@ type Found = (Folder, BTreeMap<String, String>);
 impl<'a> Cohort<'a> {
     /// That of the folds and that of the test set, as far as the study has them. Other tools' masks
     /// are scored now, so that their problems show before any training.
-    pub async fn all(study: &'a Study, data: &'a PreparedData) -> anyhow::Result<Vec<Self>> {
+    pub async fn all(
+        study: &'a Study,
+        store: &Folder,
+        [surveys, test_surveys]: [&'a SurveysByChannels; 2],
+    ) -> anyhow::Result<Vec<Self>> {
         let folds = study
             .folds_to_run
             .iter()
             .flat_map(|&fold| study.folds[fold].scored().iter().map(move |id| (id, Some(fold))));
-        let mut sets = vec![(&study.dataset, &data.surveys, &study.sites, Vec::from_iter(folds))];
+        let mut sets = vec![(&study.dataset, surveys, &study.sites, Vec::from_iter(folds))];
         if let Some(test) = &study.test {
             let cases = test.cases.iter().map(|case| (&case.id, None)).collect();
-            sets.push((test, &data.test_surveys, &study.test_sites, cases));
+            sets.push((test, test_surveys, &study.test_sites, cases));
         }
         let mut cohorts = Vec::new();
         for (index, (dataset, surveys, sites, cases)) in
@@ -66,6 +70,7 @@ impl<'a> Cohort<'a> {
             );
             let mut cohort = Self {
                 study,
+                store: store.clone(),
                 dataset,
                 surveys,
                 cases,
@@ -96,9 +101,17 @@ impl<'a> Cohort<'a> {
         Ok(cohorts)
     }
 
+    /// An entrant's mask, which is in the store or else must be below the study's data roots.
+    pub async fn read_mask(&self, address: &str) -> willis_store::Result<bytes::Bytes> {
+        match address.strip_prefix(&self.store.address("")) {
+            Some(name) => self.store.read(name).await,
+            None => self.study.roots.read_file(address).await,
+        }
+    }
+
     /// A mask at the top of the folder, or else the only one of that name below it.
     async fn find(&self, address: &str) -> anyhow::Result<Found> {
-        let (folder, mut by_case) = (Folder::open(address)?, BTreeMap::<_, Vec<_>>::new());
+        let (folder, mut by_case) = (self.study.roots.open(address)?, BTreeMap::<_, Vec<_>>::new());
         let names = folder.list("").await?;
         for name in names.iter().filter(|name| !is_hidden(name)) {
             by_case.entry(name.rsplit('/').next().and_then(nifti_stem)).or_default().push(name);

@@ -1,200 +1,212 @@
 //! A study from start to end: prepare, train, combine the folds, report.
 
-use std::collections::VecDeque;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
-use anyhow::{Context, anyhow};
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
-use willis_proto::{Welcome, order};
+use anyhow::{Context, anyhow, bail, ensure};
+use futures::future::join_all;
+use tokio::sync::{RwLock, Semaphore};
+use willis_proto::DoJob;
 use willis_report::Findings;
 use willis_store::Folder;
-use willis_study::{Model, PlannedRun, RunId, RunSpec, Study};
+use willis_study::{DeviceKind, Model, Needs, Study};
 
 use crate::cohort::Cohort;
-use crate::deck::Dealer;
 use crate::ensemble::{Combined, Ensemble};
-use crate::gang::Attempt;
-use crate::halt::Halt;
+use crate::pool::{Cluster, Starting};
 use crate::preparation::PreparedData;
-use crate::records::{RunResult, Term};
-use crate::server::Worker;
-use crate::{Interrupted, Observer, Report, findings, schedule};
+use crate::records::{self, RunResult, Term};
+use crate::run::Run;
+use crate::schedule::{self, Wants};
+use crate::tracker::Tracker;
+use crate::{Report, findings};
 
-/// If gangs need longer than this to save and stop, a failure is told without waiting for them.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// Runs and ensembles whose masks are read and scored at once.
+const SCORED_AT_ONCE: usize = 4;
+const MOST_FAILURES_TOLD: usize = 5;
 
+/// Where a study takes place.
+pub(crate) struct Venue {
+    pub cluster: Cluster,
+    pub store: Folder,
+    pub owner: Arc<str>,
+    pub tracker: Arc<Tracker>,
+    pub mode: Mode,
+    /// Written while garbage is collected.
+    pub collecting: Arc<RwLock<()>>,
+}
+
+pub(crate) enum Mode {
+    /// With so many equal workers, and gangs of fixed sizes.
+    Local { workers: usize },
+    Service {
+        /// Rises with each `submit` and `resume`, but not with a restart.
+        revision: u64,
+        has_had_gpu: Arc<AtomicBool>,
+    },
+}
+
+/// A study whose data is ready.
+pub(crate) struct Conductor {
+    pub venue: Venue,
+    pub study: Study,
+    pub data: PreparedData,
+    pub term: Term,
+    pub identity: String,
+    /// By model.
+    pub wants: BTreeMap<String, Wants>,
+    pub scoring: Semaphore,
+}
+
+/// What the orders for a study's jobs have in common.
+pub(crate) fn order_for(study: &Study) -> DoJob {
+    let roots_json = serde_json::to_vec(&study.roots).expect("text serialises");
+    DoJob { study: study.name.clone(), roots_json, ..DoJob::default() }
+}
+
+/// Dropping it stops the study, whose workers then save.
 pub(crate) async fn conduct(
     mut study: Study,
-    store: &Folder,
-    mut workers: Vec<Worker>,
-    observer: &Observer,
-    halt: &Halt,
+    venue: Venue,
+    starting: Starting,
 ) -> anyhow::Result<(Report, Findings)> {
-    let welcome = Welcome { store: store.to_string() };
-    workers.iter().for_each(|worker| worker.send(order::Body::Welcome(welcome.clone())));
-    let mut dealer = Dealer { workers: &mut workers, observer };
-    let data = unless_halted(halt, PreparedData::gather(&mut study, store, &mut dealer)).await?;
+    venue.tracker.list_runs(&study);
+    let data = PreparedData::gather(&mut study, &venue).await?;
     tracing::info!("prepared {} cases; {} were in the store already", data.fresh, data.reused);
+    let wants = wants_by_model(&study, &venue).await?;
+    let (surveys, test_surveys) = (data.surveys.clone(), data.test_surveys.clone());
+    let cohorts = Cohort::all(&study, &venue.store, [&surveys, &test_surveys]).await?;
 
-    let cohorts = unless_halted(halt, Cohort::all(&study, &data)).await?;
     // Only now, because a study that is refused must not displace a coordinator that is at work.
-    let term = Term::claim(store, &study.name).await?;
-    let conductor = Conductor { study: &study, data: &data, observer, halt };
+    let term = Term::claim(&venue.store, records::study_folder(&study.name)).await?;
+    let (identity, scoring) = (term.identity().await?, Semaphore::new(SCORED_AT_ONCE));
+    let conductor =
+        Arc::new(Conductor { venue, study: study.clone(), data, term, identity, wants, scoring });
+    let Conductor { venue, data, term, .. } = &*conductor;
     let work = async {
-        let results = conductor.run_all(&term, &mut workers).await?;
-        let conclusion = async {
-            let combined = conductor.combine(&term, &mut workers).await?;
-            let report = Report::new(&study, &term, &data, results, combined);
-            let findings = findings::gather(&study, &data, cohorts, &report)
-                .await
-                .context("cannot make the report")?;
-            let findings = term.publish(findings, &report).await?;
-            Ok((report, findings))
-        };
-        unless_halted(halt, conclusion).await
+        let (results, combined) = run_all(&conductor, starting).await?;
+        venue.tracker.set_stage("reporting", String::new());
+        let report = Report::new(&study, term, data, results, combined);
+        let findings = findings::gather(&study, data, cohorts, &report)
+            .await
+            .context("cannot make the report")?;
+        let findings = term.publish(findings, &report).await?;
+        Ok((report, findings))
     };
     tokio::select! {
         outcome = work => outcome,
-        never = conductor.watch(&term) => match never {},
+        () = term.superseded(), if matches!(venue.mode, Mode::Local { .. }) => {
+            bail!("another coordinator has taken over study {:?}", study.name)
+        }
     }
 }
 
-/// For work that has nothing to save.
-async fn unless_halted<T>(
-    halt: &Halt,
-    work: impl Future<Output = anyhow::Result<T>>,
-) -> anyhow::Result<T> {
-    tokio::select! {
-        biased;
-        () = halt.halted() => halt.outcome().and(Err(Interrupted.into())),
-        outcome = work => outcome,
-    }
-}
-
-struct Conductor<'a> {
-    study: &'a Study,
-    data: &'a PreparedData,
-    observer: &'a Observer,
-    halt: &'a Halt,
-}
-
-impl Conductor<'_> {
-    /// The folds of each model and seed together.
-    async fn combine(&self, term: &Term, workers: &mut [Worker]) -> anyhow::Result<Vec<Combined>> {
-        let Self { study, data, observer, .. } = *self;
-        let (mut dealer, mut combined) = (Dealer { workers, observer }, Vec::new());
-        for (model, &seed) in
-            study.models.iter().flat_map(|model| model.seeds.iter().map(move |seed| (model, seed)))
-        {
-            let ensemble = Ensemble { study, data, model, seed, term };
-            combined.push(
-                ensemble
-                    .combine(&mut dealer)
-                    .await
-                    .with_context(|| format!("{} seed {seed}", model.name))?,
-            );
-        }
-        Ok(combined)
-    }
-
-    /// The result of every run, in the study's order.
-    async fn run_all(&self, term: &Term, idle: &mut Vec<Worker>) -> anyhow::Result<Vec<RunResult>> {
-        let runs: Vec<_> = self.study.runs().collect();
-        let limits: Vec<_> =
-            runs.iter().map(|(_, model)| schedule::most_members(&model.settings)).collect();
-        let gang_sizes = schedule::gang_sizes(&limits, idle.len());
-        let mut results = Vec::new();
-        for (id, _) in &runs {
-            results.push(term.run(id).result().await?);
-        }
-        let mut waiting: VecDeque<_> =
-            (0..runs.len()).filter(|&run| results[run].is_none()).collect();
-        if waiting.len() < runs.len() {
-            tracing::info!(
-                "{} of {} runs are finished already",
-                runs.len() - waiting.len(),
-                runs.len()
-            );
-        }
-
-        let (mut gangs, mut ensembles) = (FuturesUnordered::new(), FuturesUnordered::new());
-        loop {
-            while !self.halt.is_halted()
-                && let Some(run) = waiting.pop_front_if(|run| gang_sizes[*run] <= idle.len())
-            {
-                let mut members = idle.split_off(idle.len() - gang_sizes[run]);
-                let attempt = self.attempt(term, &self.data.settled.runs[run], runs[run].1);
-                gangs.push(async move { (run, attempt.carry_out(&mut members).await, members) });
-            }
-            tokio::select! {
-                Some((run, result, members)) = gangs.next() => {
-                    results[run] = result;
-                    idle.extend(members);
-                    // A model can be used as soon as its folds are done, however long the others take.
-                    let (RunId { seed, .. }, model) = runs[run];
-                    let mut siblings = runs.iter().zip(&results).filter(|((id, _), _)| id.model == model.name && id.seed == seed);
-                    if siblings.all(|(_, result)| result.is_some()) {
-                        let ensemble = Ensemble { study: self.study, data: self.data, model, seed, term };
-                        ensembles.push(async move { ensemble.assemble().await });
-                    }
-                }
-                Some(assembled) = ensembles.next() => {
-                    if let Err(error) = assembled {
-                        self.halt.fail(error);
-                    }
-                }
-                else => break,
-            }
-        }
-        self.halt.outcome()?;
-        Ok(results
-            .into_iter()
-            .map(|result| result.expect("a run finishes or halts the study"))
-            .collect())
-    }
-
-    fn attempt<'a>(
-        &'a self,
-        term: &Term,
-        PlannedRun { id, budget, .. }: &PlannedRun,
-        model: &'a Model,
-    ) -> Attempt<'a> {
-        let Self { study, data, observer, halt, .. } = *self;
-        let (cases, fold) = (data.cases(&model.name), &study.folds[id.fold]);
-        let select =
-            |ids: &[String]| ids.iter().map(|id| (id.clone(), cases[id].clone())).collect();
-        let run = RunSpec {
-            id: id.clone(),
-            settings: model.settings.clone(),
-            pipeline: data.settled.pipelines[&model.name].clone(),
-            pretrained: model.pretrained.clone(),
-            steps: budget.steps,
-            training: select(&fold.train),
-            selection: select(if model.settings.validate_every > 0 {
-                fold.for_selection()
+async fn wants_by_model(study: &Study, venue: &Venue) -> anyhow::Result<BTreeMap<String, Wants>> {
+    let device = match &venue.mode {
+        Mode::Local { .. } => None,
+        Mode::Service { has_had_gpu, .. } => {
+            let best = if has_had_gpu.load(Ordering::Relaxed) {
+                DeviceKind::Cuda
             } else {
-                &[]
-            }),
-            scored: select(fold.scored()),
+                DeviceKind::Cpu
+            };
+            let name = format!("{}/device.json", records::study_folder(&study.name));
+            Some(records::first_recorded(&venue.store, &name, async { Ok(best) }).await?)
+        }
+    };
+    let of_model = |Model { name, needs, settings, .. }: &Model| {
+        let wants = Wants {
+            user: venue.owner.clone(),
+            needs: Arc::new(Needs { device: needs.device.or(device), ..needs.clone() }),
+            precision: settings.precision,
+            avoid: BTreeSet::new(),
+            is_finishing: false,
         };
-        Attempt { run, model, study, records: term.run(id), observer, halt }
-    }
-
-    /// Halts the study if another coordinator takes it, and tells of a failure that takes a while
-    /// to wind down.
-    async fn watch(&self, term: &Term) -> std::convert::Infallible {
-        tokio::select! {
-            () = self.halt.halted() => {}
-            () = term.superseded() => {
-                self.halt.fail(anyhow!("another `willis train` has taken over study {:?}", self.study.name));
+        // No other worker is going to join.
+        if let Mode::Local { workers } = venue.mode {
+            let least = needs.min_workers;
+            ensure!(
+                least <= workers,
+                "{name} has min_workers = {least}, but --workers is {workers}"
+            );
+            if let Some(refusal) = venue.cluster.look().refusal(&wants, Instant::now()) {
+                bail!("{name} cannot be trained here: {refusal}");
             }
         }
-        tokio::time::sleep(PATIENCE).await;
-        if let Some(cause) = self.halt.describe_cause() {
-            tracing::error!("{cause}");
-            tracing::info!("waiting for the other workers to save");
+        Ok((name.clone(), wants))
+    };
+    study.models.iter().map(of_model).collect()
+}
+
+/// The result of every run, in the study's order, and of each model's folds together. A run that
+/// fails holds up no other.
+async fn run_all(
+    conductor: &Arc<Conductor>,
+    starting: Starting,
+) -> anyhow::Result<(Vec<RunResult>, Vec<Combined>)> {
+    let Conductor { venue, study, term, .. } = &**conductor;
+    let limits = |(_, model): (_, &Model)| {
+        [model.needs.min_workers, model.needs.max_workers.min(model.settings.slot_groups())]
+    };
+    let sizes = match venue.mode {
+        Mode::Local { workers } => {
+            Some(schedule::gang_sizes(&Vec::from_iter(study.runs().map(limits)), workers))
         }
-        std::future::pending().await
+        Mode::Service { .. } => None,
+    };
+    let stored = term.run_manifests().await?;
+    let (mut siblings, mut keys) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+    for (index, (id, model)) in study.runs().enumerate() {
+        let run =
+            Run::queue(conductor, index, model, sizes.as_ref().map(|sizes| sizes[index]), &stored);
+        keys.push(run.key());
+        siblings.entry((id.model, id.seed)).or_default().push((index, run));
+    }
+    venue.tracker.set_keys(keys);
+    venue.tracker.set_stage("running", String::new());
+    drop(starting);
+
+    // A model can be used as soon as its folds are done, however long the others take.
+    let ensembles =
+        study.models.iter().flat_map(|model| model.seeds.iter().map(move |&seed| (model, seed)));
+    let ensembles = ensembles.map(|(model, seed)| {
+        let runs = siblings.remove(&(model.name.clone(), seed)).unwrap_or_default();
+        async move {
+            let results = join_all(
+                runs.into_iter().map(async |(index, run)| (index, run.see_through().await)),
+            )
+            .await;
+            let mut combined = None;
+            if results.iter().all(|(_, result)| result.is_ok()) {
+                let outcome = Box::pin(Ensemble { conductor, model, seed }.combine()).await;
+                combined = Some(outcome.with_context(|| format!("{} seed {seed}", model.name)));
+            }
+            (results, combined)
+        }
+    });
+    let (results, combined): (Vec<_>, Vec<_>) = join_all(ensembles).await.into_iter().unzip();
+    let (results, mut failures) = (BTreeMap::from_iter(results.into_iter().flatten()), Vec::new());
+    let results = results
+        .into_values()
+        .filter_map(|own| own.map_err(|error| failures.push(error)).ok())
+        .collect();
+    let combined = combined
+        .into_iter()
+        .flatten()
+        .filter_map(|own| own.map_err(|error| failures.push(error)).ok())
+        .collect();
+    match failures.len() {
+        0 => Ok((results, combined)),
+        1 => Err(failures.remove(0)),
+        count => {
+            let first: String = failures
+                .iter()
+                .take(MOST_FAILURES_TOLD)
+                .map(|error| format!("\n{error:#}"))
+                .collect();
+            Err(anyhow!("{count} runs have failed, among them:{first}"))
+        }
     }
 }

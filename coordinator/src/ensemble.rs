@@ -3,27 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use anyhow::Context;
 use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
-use willis_dataset::{Dataset, Mask, Problems, available_threads, cases_at_once, compute};
-use willis_imaging::{Cleaning, Geometry};
-use willis_scoring::{Overlap, Pair, Scores, choose_post_processing};
+use willis_dataset::{Case, Dataset, available_threads, cases_at_once, compute};
+use willis_imaging::Cleaning;
+use willis_scoring::{Overlap, Scores, choose_post_processing};
 use willis_store::{Digest, Object};
 use willis_study::{Bundle, Job, Member, Model, RunId, Study, Surveys, Training};
 
-use crate::deck::Dealer;
-use crate::evaluation::{read_truth, rules};
-use crate::preparation::PreparedData;
-use crate::records::{RunResult, Term, first_recorded};
+use crate::conduct::Conductor;
+use crate::evaluation::{Predicted, gather_masks, rules};
+use crate::records::{RunResult, first_recorded};
 
 /// One model with one seed.
 pub(crate) struct Ensemble<'a> {
-    pub study: &'a Study,
-    pub data: &'a PreparedData,
+    pub conductor: &'a Conductor,
     pub model: &'a Model,
     pub seed: u64,
-    pub term: &'a Term,
 }
 
 /// What came of it. Names are relative to the store.
@@ -60,22 +56,17 @@ pub(crate) struct Masks {
     pub scores: Scores,
 }
 
-/// A stored prediction beside its truth.
-struct Predicted {
-    id: String,
-    geometry: Geometry,
-    pair: Pair,
-}
-
 impl Ensemble<'_> {
     /// Commits the ensemble of the folds that are finished, unless the store holds it. The test set
     /// is left for [`Self::combine`].
-    pub async fn assemble(&self) -> anyhow::Result<Combined> {
-        let Self { study, data, model, seed, term } = *self;
+    async fn assemble(&self) -> anyhow::Result<Combined> {
+        let Self { conductor: Conductor { study, data, term, identity, scoring, .. }, model, seed } =
+            *self;
+        let _permit = scoring.acquire().await;
         let (folder, mut runs) = (term.seed_folder(&model.name, seed), BTreeMap::new());
         for fold in 0..study.folds.len() {
             let id = RunId { model: model.name.clone(), fold, seed };
-            runs.extend(term.run(&id).result().await?.map(|result| (fold, result)));
+            runs.extend(term.run(&id, identity).result().await?.map(|result| (fold, result)));
         }
         let mut post_processing: Option<PostProcessing> = None;
         if model.settings.post_processing && runs.len() > 1 {
@@ -104,17 +95,17 @@ impl Ensemble<'_> {
     }
 
     /// The ensemble, with its scores on the test set.
-    pub async fn combine(&self, dealer: &mut Dealer<'_>) -> anyhow::Result<Combined> {
+    pub async fn combine(self) -> anyhow::Result<Combined> {
         let combined = self.assemble().await?;
-        let Some(dataset) = &self.study.test else { return Ok(combined) };
+        let Some(dataset) = &self.conductor.study.test else { return Ok(combined) };
         let (folder, size) = (&combined.folder, combined.folds.len());
-        let surveys = &self.data.test_surveys[&self.model.settings.channels];
+        let surveys = &self.conductor.data.test_surveys[&self.model.settings.channels];
         let contents: BTreeMap<_, _> = surveys.iter().map(|(id, own)| (id, &own.content)).collect();
         let record = format!("{folder}/test-{size}-{}.json", Digest::of_value(&contents));
         let manifest = format!("{folder}/{}", Bundle::ensemble_name(size));
         let steps = combined.post_processing.as_ref().map(|chosen| &chosen.steps[..]);
-        let work = self.test(dataset, surveys, &manifest, steps, dealer);
-        let test = Some(first_recorded(&self.term.store, &record, work).await?);
+        let work = self.test(dataset, surveys, &manifest, steps);
+        let test = Some(first_recorded(&self.conductor.term.store, &record, work).await?);
         Ok(Combined { test, ..combined })
     }
 
@@ -122,8 +113,10 @@ impl Ensemble<'_> {
         &self,
         runs: &BTreeMap<usize, RunResult>,
     ) -> anyhow::Result<PostProcessing> {
-        let (dataset, surveys) =
-            (&self.study.dataset, &self.data.surveys[&self.model.settings.channels]);
+        let (dataset, surveys) = (
+            &self.conductor.study.dataset,
+            &self.conductor.data.surveys[&self.model.settings.channels],
+        );
         let mut by_fold = BTreeMap::new();
         for (&fold, run) in runs {
             by_fold.insert(
@@ -156,19 +149,25 @@ impl Ensemble<'_> {
         surveys: &Surveys,
         manifest: &str,
         steps: Option<&[Cleaning]>,
-        dealer: &mut Dealer<'_>,
     ) -> anyhow::Result<Tested> {
         let (folder, channels) =
             (self.folder("test"), dataset.find_channels(&self.model.settings.channels)?);
-        let mut jobs = Vec::new();
-        for case in &dataset.cases {
-            let (bundle, name) =
-                (self.term.store.address(manifest), format!("{folder}/{}.nii.gz", case.id));
-            jobs.push(Job::Predict { files: dataset.files(case, &channels)?, bundle, name });
-        }
-        let masks: Vec<Object> =
-            dealer.deal(&dataset.folder, &jobs, Problems::default()).await?.results;
-        let cases = self.read(dataset, surveys, surveys.keys().zip(&masks)).await?;
+        let job = |case: &Case| {
+            let job = Job::Predict {
+                files: dataset.files(case, &channels)?,
+                bundle: manifest.into(),
+                prepared: None,
+            };
+            anyhow::Ok((case.id.clone(), job))
+        };
+        let (jobs, ticket) = (
+            dataset.cases.iter().map(job).collect::<anyhow::Result<_>>()?,
+            self.conductor.venue.cluster.ticket(None),
+        );
+        let masks =
+            gather_masks(self.conductor, ticket, self.model, dataset, jobs, &folder, drop).await?;
+        let _permit = self.conductor.scoring.acquire().await;
+        let cases = self.read(dataset, surveys, masks.iter()).await?;
         let score = async |steps| {
             self.score(dataset, &cases, steps, &folder, self.folder("post-processed/test")).await
         };
@@ -180,7 +179,9 @@ impl Ensemble<'_> {
     }
 
     fn folder(&self, name: &str) -> String {
-        self.term.own_folder(&self.term.seed_folder(&self.model.name, self.seed), name)
+        self.conductor
+            .term
+            .own_folder(&self.conductor.term.seed_folder(&self.model.name, self.seed), name)
     }
 
     async fn read<'m>(
@@ -190,25 +191,9 @@ impl Ensemble<'_> {
         masks: impl Iterator<Item = (&'m String, &'m Object)>,
     ) -> anyhow::Result<Vec<Arc<Predicted>>> {
         let read = async |(id, mask): (&String, &Object)| {
-            let truth = read_truth(dataset, id, &surveys[id].mask_digest).await?;
-            let (bytes, address, id) = (
-                self.term.store.get_object(mask).await?,
-                self.term.store.address(&mask.name),
-                id.clone(),
-            );
-            compute(move || {
-                let mask = Mask::decode(&address, &bytes)?;
-                mask.geometry
-                    .grid()
-                    .check_same(truth.grid())
-                    .with_context(|| format!("the scan of {id} has changed"))?;
-                anyhow::Ok(Arc::new(Predicted {
-                    id,
-                    pair: Pair { truth, prediction: mask.sparse() },
-                    geometry: mask.geometry,
-                }))
-            })
-            .await
+            Predicted::read(&self.conductor.term.store, dataset, id, &surveys[id].mask_digest, mask)
+                .await
+                .map(Arc::new)
         };
         futures::stream::iter(masks)
             .map(read)
@@ -219,7 +204,7 @@ impl Ensemble<'_> {
 
     async fn choose(&self, cases: impl Iterator<Item = &Arc<Predicted>>) -> Vec<Cleaning> {
         let (cases, rules): (Vec<_>, _) =
-            (cases.cloned().collect(), rules(self.study, &self.study.dataset));
+            (cases.cloned().collect(), rules(&self.conductor.study, &self.conductor.study.dataset));
         compute(move || {
             choose_post_processing(&Vec::from_iter(cases.iter().map(|case| &case.pair)), &rules)
         })
@@ -236,7 +221,8 @@ impl Ensemble<'_> {
         folder: String,
     ) -> anyhow::Result<Masks> {
         let score = async |case: &Arc<Predicted>| {
-            let (own, steps, rules) = (case.clone(), steps.to_vec(), rules(self.study, dataset));
+            let (own, steps, rules) =
+                (case.clone(), steps.to_vec(), rules(&self.conductor.study, dataset));
             let (overlap, file) = compute(move || {
                 let mut pair = own.pair.clone();
                 steps.iter().for_each(|step| step.apply(&mut pair.prediction));
@@ -246,7 +232,8 @@ impl Ensemble<'_> {
             })
             .await;
             if let Some(file) = file {
-                self.term
+                self.conductor
+                    .term
                     .store
                     .put_object(&format!("{folder}/{}.nii.gz", case.id), file?.into())
                     .await?;
@@ -261,7 +248,7 @@ impl Ensemble<'_> {
         Ok(Masks {
             steps: steps.into(),
             folder: if steps.is_empty() { plain_folder.into() } else { folder },
-            scores: Scores::new(&self.study.scored_values(), &overlaps),
+            scores: Scores::new(&self.conductor.study.scored_values(), &overlaps),
         })
     }
 }

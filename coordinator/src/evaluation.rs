@@ -1,17 +1,19 @@
-//! Gathering a run's predictions: each is stored on its scan's own grid, and scored there against
-//! the dataset's untouched mask.
+//! Gathering predictions: each is stored on its scan's own grid, and scored there against the
+//! dataset's untouched mask.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, ensure};
 use willis_dataset::{Dataset, Mask, compute};
 use willis_imaging::{Geometry, SparseMask};
-use willis_proto::MaskChunk;
-use willis_scoring::{Overlap, Pair, Rules, Scores};
-use willis_store::{Digest, Object};
-use willis_study::{PreparedCase, RunSpec, Study};
+use willis_proto::DoJob;
+use willis_scoring::{Pair, Rules};
+use willis_store::{Digest, Folder, Object};
+use willis_study::{Job, Model, Study};
 
-use crate::records::RunRecords;
+use crate::conduct::{Conductor, order_for};
+use crate::pool::Ticket;
+use crate::schedule::{Claim, Wants};
 
 /// How a study scores the cases of its dataset or test set.
 pub(crate) fn rules(study: &Study, dataset: &Dataset) -> Rules {
@@ -38,86 +40,68 @@ pub(crate) async fn read_truth(
     .await
 }
 
-/// The scored cases of one run. Each counts exactly once.
-pub(crate) struct Evaluation<'a> {
-    study: &'a Study,
-    records: &'a RunRecords,
-    run: &'a RunSpec,
-    /// The masks that have only partly arrived, by index among the scored cases.
-    arriving: BTreeMap<u32, Vec<u8>>,
-    scored: BTreeMap<String, (Overlap, Object)>,
+/// Has each case predicted, and stores its mask in `folder`. Whatever becomes of the workers, every
+/// case has exactly one. `progress` is told how many do.
+pub(crate) async fn gather_masks(
+    Conductor { venue, study, wants, .. }: &Conductor,
+    ticket: Ticket,
+    model: &Model,
+    dataset: &Dataset,
+    jobs: BTreeMap<String, Job>,
+    folder: &str,
+    progress: impl Fn(usize),
+) -> anyhow::Result<BTreeMap<String, Object>> {
+    let ((ids, jobs), mut masks): ((Vec<_>, Vec<_>), _) =
+        (jobs.into_iter().unzip(), BTreeMap::new());
+    let claim = Claim::new(Wants { is_finishing: true, ..wants[&model.name].clone() }, ids.len());
+    let mut answers = ticket.deal(
+        Some(claim),
+        DoJob { data: dataset.folder.to_string(), ..order_for(study) },
+        jobs,
+    );
+    while masks.len() < ids.len() {
+        progress(masks.len());
+        let (index, answer) = answers.recv().await.expect("the ticket keeps its deck")?;
+        let mask = venue
+            .store
+            .put_object(&format!("{folder}/{}.nii.gz", ids[index]), answer.file.into())
+            .await?;
+        masks.insert(ids[index].clone(), mask);
+    }
+    Ok(masks)
 }
 
-impl<'a> Evaluation<'a> {
-    pub fn new(study: &'a Study, records: &'a RunRecords, run: &'a RunSpec) -> Self {
-        Self { study, records, run, arriving: BTreeMap::new(), scored: BTreeMap::new() }
-    }
+/// A stored prediction beside its truth.
+pub(crate) struct Predicted {
+    pub id: String,
+    pub geometry: Geometry,
+    pub pair: Pair,
+}
 
-    pub fn scored_count(&self) -> usize {
-        self.scored.len()
-    }
-
-    /// Takes a chunk, and scores its case if that completes it.
-    pub async fn receive(&mut self, chunk: MaskChunk) -> anyhow::Result<()> {
-        let (id, case) = self.run.scored.get(chunk.case as usize).context("a mask for no case")?;
-        ensure!(!self.scored.contains_key(id), "{id} was predicted twice");
-        let mut classes = self.arriving.remove(&chunk.case).unwrap_or_default();
-        classes.extend(chunk.classes);
-        let voxels: usize = case.summary.shape.iter().product();
-        ensure!(classes.len() <= voxels, "the prediction for {id} has too many voxels");
-        if classes.len() < voxels {
-            self.arriving.insert(chunk.case, classes);
-        } else {
-            let scored = self
-                .score(id, case, classes)
-                .await
-                .with_context(|| format!("cannot score {id}"))?;
-            self.scored.insert(id.clone(), scored);
-        }
-        Ok(())
-    }
-
-    async fn score(
-        &self,
+impl Predicted {
+    pub async fn read(
+        store: &Folder,
+        dataset: &Dataset,
         id: &str,
-        case: &PreparedCase,
-        classes: Vec<u8>,
-    ) -> anyhow::Result<(Overlap, Object)> {
-        let dataset = &self.study.dataset;
-        let files = dataset.files(
-            dataset.case(id).context("it is not in the dataset")?,
-            &self.run.settings.channels,
-        )?;
-        let (truth, scan) = (
-            read_truth(dataset, id, &case.mask_digest).await?,
-            dataset.folder.read(&files.images[0].file).await?,
-        );
-        let rules = rules(self.study, dataset);
-        let (overlap, file) = compute(move || {
-            // A scan's header may state the grid otherwise than its mask's.
-            let (geometry, voxels) =
-                (Geometry::decode(&scan)?, files.labelling.to_values(&classes));
-            geometry
-                .grid()
-                .check_same(truth.grid())
-                .context("its scan has changed since the study began")?;
-            let pair = Pair { prediction: SparseMask::new(truth.grid(), &voxels), truth };
-            anyhow::Ok((Overlap::count(&pair, &rules), geometry.encode_labels(&voxels)?))
+        surveyed: &Digest,
+        mask: &Object,
+    ) -> anyhow::Result<Self> {
+        let truth = read_truth(dataset, id, surveyed)
+            .await
+            .with_context(|| format!("cannot score {id}"))?;
+        let (bytes, address, id) =
+            (store.get_object(mask).await?, store.address(&mask.name), id.to_owned());
+        compute(move || {
+            let mask = Mask::decode(&address, &bytes)?;
+            let same_grid = mask.geometry.grid().check_same(truth.grid());
+            same_grid
+                .with_context(|| format!("the scan of {id} has changed since the study began"))?;
+            Ok(Self {
+                id,
+                pair: Pair { truth, prediction: mask.sparse() },
+                geometry: mask.geometry,
+            })
         })
-        .await?;
-        let name = format!("{}/{id}.nii.gz", self.records.predictions_folder());
-        Ok((overlap, self.records.store.put_object(&name, file.into()).await?))
-    }
-
-    /// The scores and the stored masks. A missing case is an error, not a smaller sample.
-    pub fn finish(self) -> anyhow::Result<(Scores, Vec<Object>)> {
-        let ids = self.run.scored.iter().map(|(id, _)| id);
-        let missing: Vec<_> = ids.filter(|id| !self.scored.contains_key(*id)).collect();
-        ensure!(missing.is_empty(), "no prediction arrived for {missing:?}");
-        let (overlaps, masks) =
-            self.scored.into_iter().map(|(id, (overlap, mask))| ((id, overlap), mask)).unzip();
-        let labels =
-            if self.run.scored.is_empty() { Vec::new() } else { self.study.scored_values() };
-        Ok((Scores::new(&labels, &overlaps), masks))
+        .await
     }
 }

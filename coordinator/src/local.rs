@@ -1,24 +1,40 @@
 //! A coordinator with worker processes of its own, on loopback.
 
+use std::net::Ipv4Addr;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use futures::FutureExt;
-use futures::future::{join_all, select_all};
-use tokio::process::Child;
+use futures::future::try_join_all;
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+use willis_proto::{Claims, Role, Secret, StudyStatus, TOKEN_VARIABLE, random_name};
 use willis_report::Findings;
 use willis_store::Folder;
 use willis_study::Study;
 
-use crate::conduct::conduct;
-use crate::halt::Halt;
-use crate::server::{Server, Worker};
-use crate::{Interrupted, Observer, Report};
+use crate::Report;
+use crate::conduct::{Mode, Venue, conduct};
+use crate::pool::Cluster;
+use crate::server::{Door, Gate, Server};
+use crate::tracker::Tracker;
 
-/// How long dismissed workers get to end by themselves. All that they stored is committed by then.
-const EXIT_GRACE: Duration = Duration::from_secs(2);
+const USER: &str = "train";
+/// Between looks at a worker.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+/// A worker that the pool has lost for so many looks is replaced. Counting looks, and not time,
+/// lets a study be suspended as a whole.
+const MOST_ABSENCES: u32 = 300;
+/// A dismissed worker ends within 20 s.
+const EXIT_GRACE: Duration = Duration::from_secs(22);
+const MOST_FALSE_STARTS: u32 = 3;
+
+/// The command was stopped from outside, and can be run again.
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted; run the same command again to resume")]
+pub struct Interrupted;
 
 /// What the command that starts a worker has to say.
 #[derive(Clone, Debug)]
@@ -35,81 +51,134 @@ pub struct WorkerLaunch {
 pub struct LocalCluster<'a> {
     /// The number of worker processes.
     pub workers: usize,
-    /// The command that starts one. Its token is added to the environment.
+    /// The command that starts one. Its token is added to the environment, and it must leave when
+    /// its stdin closes.
     pub command: &'a dyn Fn(WorkerLaunch) -> Command,
-    /// Told of the study's progress.
-    pub observer: Observer,
+    /// Shown the study's status now and then.
+    pub observer: &'a dyn Fn(&StudyStatus),
     /// Cancel it to save and stop.
     pub interrupt: CancellationToken,
 }
 
 impl LocalCluster<'_> {
-    /// Runs or resumes the study. No worker outlives this call, nor, since a worker ends with its
-    /// connection, this process.
+    /// Runs or resumes the study. A worker that dies or hangs is replaced. None outlives this call,
+    /// nor for long this process.
     pub async fn run(self, study: Study, store: &Folder) -> anyhow::Result<(Report, Findings)> {
-        let mut server = Server::start()?;
-        let spawn = |index| {
-            let coordinator = format!("http://{}", server.address);
-            let mut command =
-                (self.command)(WorkerLaunch { index, name: name(index), coordinator });
-            command
-                .env(willis_proto::TOKEN_VARIABLE, &server.token)
-                .stdin(Stdio::null())
-                .stdout(Stdio::null());
-            tokio::process::Command::from(command).kill_on_drop(true).spawn()
+        // A store that is out of reach from the start is more likely misspelt.
+        store.list(&format!("{}/terms", crate::records::study_folder(&study.name))).await?;
+        willis_store::wait_out_outages();
+        let (cluster, secret) = (Cluster::default(), Secret::new(&random_name())?);
+        let token = secret.issue(&Claims::new(USER, Role::Worker)).reveal();
+        let server = Server::bind((Ipv4Addr::LOCALHOST, 0).into())?;
+        let (url, gate) = (server.url()?, Arc::new(Gate::new(secret)));
+        let door = Door {
+            cluster: cluster.clone(),
+            gate: gate.clone(),
+            store: store.clone(),
+            service: None,
         };
-        let mut children: Vec<Child> = (0..self.workers)
-            .map(spawn)
-            .collect::<Result<_, _>>()
-            .context("cannot start a worker")?;
+        let dismiss = self.interrupt.child_token();
 
-        let outcome = match await_workers(&mut server, &mut children, &self.interrupt).await {
-            Ok(workers) => {
-                let halt = Halt::new(self.interrupt.clone());
-                conduct(study, store, workers, &self.observer, &halt).await
-            }
-            // Ctrl-C reaches the workers too, and ends those that are still starting.
-            Err(_) if self.interrupt.is_cancelled() => Err(Interrupted.into()),
-            Err(error) => Err(error),
+        let keepers = try_join_all((0..self.workers).map(|index| {
+            self.keep(
+                WorkerLaunch { index, name: name(index), coordinator: url.clone() },
+                &token,
+                &cluster,
+                &dismiss,
+            )
+        }));
+        let work = async {
+            let _dismiss = dismiss.clone().drop_guard();
+            let work =
+                self.interrupt.run_until_cancelled(self.conduct(study, store, &cluster)).await;
+            Ok(work.unwrap_or_else(|| Err(Interrupted.into())))
         };
-        drop(server);
-        join_all(children.iter_mut().enumerate().map(|(index, child)| reap(index, child))).await;
-        outcome
+        tokio::select! {
+            both = async { tokio::try_join!(work, keepers) } => both?.0,
+            error = server.run(gate, door, None) => Err(error),
+            never = cluster.tend() => match never {},
+        }
+    }
+
+    async fn conduct(
+        &self,
+        study: Study,
+        store: &Folder,
+        cluster: &Cluster,
+    ) -> anyhow::Result<(Report, Findings)> {
+        while !(0..self.workers).all(|index| cluster.look().is_responsive(&name(index))) {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        let (tracker, starting) =
+            (Arc::new(Tracker::new(&study.name, USER, 0)), cluster.starting(&study.name));
+        let venue = Venue {
+            cluster: cluster.clone(),
+            store: store.clone(),
+            owner: USER.into(),
+            tracker: tracker.clone(),
+            mode: Mode::Local { workers: self.workers },
+            collecting: Arc::default(),
+        };
+        let span = tracing::error_span!("study", study = study.name);
+        let work = conduct(study, venue, starting).instrument(span);
+        tokio::pin!(work);
+        loop {
+            tokio::select! {
+                outcome = &mut work => return outcome,
+                () = tokio::time::sleep(PROGRESS_INTERVAL) => (self.observer)(&tracker.status(cluster)),
+            }
+        }
+    }
+
+    /// Keeps one worker process alive until it is dismissed.
+    async fn keep(
+        &self,
+        launch: WorkerLaunch,
+        token: &str,
+        cluster: &Cluster,
+        dismiss: &CancellationToken,
+    ) -> anyhow::Result<()> {
+        let (name, mut false_starts) = (&launch.name, 0);
+        while !dismiss.is_cancelled() {
+            let mut command = tokio::process::Command::from((self.command)(launch.clone()));
+            command.env(TOKEN_VARIABLE, token).stdin(Stdio::piped()).stdout(Stdio::null());
+            let mut child = command.kill_on_drop(true).spawn().context("cannot start a worker")?;
+            let (lifeline, mut absences) = (child.stdin.take(), None);
+            let status = loop {
+                tokio::select! {
+                    biased;
+                    () = dismiss.cancelled() => {
+                        drop(lifeline);
+                        // Otherwise it is killed as it is dropped.
+                        let _ = tokio::time::timeout(EXIT_GRACE, child.wait()).await;
+                        return Ok(());
+                    }
+                    status = child.wait() => break status?,
+                    () = tokio::time::sleep(POLL_INTERVAL) => {}
+                }
+                absences = if cluster.look().is_responsive(name) {
+                    Some(0)
+                } else {
+                    absences.map(|count| count + 1)
+                };
+                if absences == Some(MOST_ABSENCES) {
+                    child.start_kill()?;
+                }
+            };
+            false_starts = if absences.is_none() { false_starts + 1 } else { 0 };
+            if false_starts > 0 && status.code().is_some_and(|code| code != 0)
+                || false_starts == MOST_FALSE_STARTS
+            {
+                bail!("{name} ended before it joined ({status})");
+            }
+            if !status.success() {
+                tracing::warn!("{name} ended by {status}, and is started again");
+            }
+        }
+        Ok(())
     }
 }
 
 fn name(index: usize) -> String {
     format!("worker-{index}")
-}
-
-async fn await_workers(
-    server: &mut Server,
-    children: &mut [Child],
-    interrupt: &CancellationToken,
-) -> anyhow::Result<Vec<Worker>> {
-    let mut workers = Vec::new();
-    while workers.len() < children.len() {
-        tokio::select! {
-            Some(worker) = server.joined.recv() => workers.push(worker),
-            (status, index, _) = select_all(children.iter_mut().map(|child| child.wait().boxed())) => {
-                bail!("{} ended before it joined ({})", name(index), status?);
-            }
-            () = interrupt.cancelled() => bail!(Interrupted),
-        }
-    }
-    Ok(workers)
-}
-
-async fn reap(index: usize, child: &mut Child) {
-    match tokio::time::timeout(EXIT_GRACE, child.wait()).await {
-        Ok(Ok(status)) if status.code().is_none() => {
-            tracing::warn!(
-                "{} ended by {status}; SIGKILL often means too little memory",
-                name(index)
-            );
-        }
-        Ok(_) => {}
-        // It can only fail for a process that has ended.
-        Err(_) => drop(child.kill().await),
-    }
 }

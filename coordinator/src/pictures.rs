@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use futures::{StreamExt, TryStreamExt};
 use willis_dataset::{Mask, available_threads, compute};
 use willis_report::{Picture, Volume};
-use willis_store::read_file;
 
 use crate::cohort::{Cohort, Entrant};
 use crate::evaluation::read_truth;
@@ -81,7 +80,7 @@ async fn picture(
             format!("{}: {:.3}", entrant.row.name, dice(entrant, case)),
             entrant.masks[case].clone(),
         );
-        files.push((caption, read_file(&address).await?, address));
+        files.push((caption, cohort.read_mask(&address).await?, address));
     }
     let scored: Vec<_> =
         study.scored_labels.iter().flat_map(|label| label.covers()).copied().collect();

@@ -45,7 +45,7 @@ pub struct RunReport {
     pub state: &'static str,
     /// Updates in all.
     pub steps: u64,
-    /// The checkpoint that its last gang started from.
+    /// The checkpoint that it last started from.
     pub resumed_from: Option<u64>,
     /// The step after which its weights were kept: the last, unless validation chose another.
     pub weights_step: u64,
@@ -53,7 +53,7 @@ pub struct RunReport {
     pub device_hours: f64,
     /// The most that one worker held.
     pub peak_memory_mib: u64,
-    #[serde(skip)]
+    #[serde(rename = "generations", serialize_with = "stretches")]
     pub(crate) history: History,
     /// How its last gang divided the batch.
     pub slots_per_worker: Vec<usize>,
@@ -68,6 +68,10 @@ pub struct RunReport {
     pub scores: Scores,
     /// The same cases after the post-processing that the other folds chose, unless that is off.
     pub post_processed: Option<MasksReport>,
+}
+
+fn stretches<S: serde::Serializer>(history: &History, serializer: S) -> Result<S::Ok, S::Error> {
+    history.stretches.serialize(serializer)
 }
 
 /// The finished folds of a model with one seed.
@@ -140,10 +144,15 @@ impl Report {
             post_processed: post_processed(&id),
             id,
             state: "finished",
-            steps: result.steps,
-            resumed_from: result.resumed_from,
+            steps: result.history.steps(),
+            resumed_from: result.history.resumed_from,
             weights_step: result.weights_step,
-            slots_per_worker: result.slots_per_worker,
+            slots_per_worker: result
+                .history
+                .stretches
+                .last()
+                .map(|last| last.slots.clone())
+                .unwrap_or_default(),
             bundle: store.address(&result.bundle),
             weights: store.address(&result.weights.name),
             predictions: store.address(&result.predictions),

@@ -1,42 +1,57 @@
-//! The messages between coordinator and workers, and what both ends must agree on.
+//! The coordinator's gRPC services, and what their two ends must agree on.
 
-use std::time::Duration;
+mod connection;
+mod secret;
+mod token;
 
-use willis_store::Object;
+use std::time::{Duration, SystemTime};
 
 #[allow(missing_docs, clippy::all)]
 mod generated {
     tonic::include_proto!("willis.v1");
 }
 
+pub use self::connection::{Address, Connection, explain};
 pub use self::generated::*;
+pub use self::secret::{Secret, random_name, random_number};
+pub use self::token::{Claims, Role, Token};
 
-/// The environment variable that holds a worker's token.
+/// The definitions, for reflection.
+pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+/// Raise it when a worker and a coordinator of different builds would misread each other.
+pub const PROTOCOL: u32 = 1;
+/// The environment variable that holds a client's or a worker's token.
 pub const TOKEN_VARIABLE: &str = "WILLIS_TOKEN";
-/// The metadata key under which it is sent.
+/// The one that holds the cluster's secret.
+pub const SECRET_VARIABLE: &str = "WILLIS_SECRET";
+/// The metadata key under which a token is sent.
 pub const TOKEN_KEY: &str = "authorization";
-/// How often each end pings the other.
-pub const PING_INTERVAL: Duration = Duration::from_secs(5);
-/// How long an end may stay silent before it counts as lost.
-pub const PING_TIMEOUT: Duration = Duration::from_secs(30);
-/// The largest order. A run lists its cases, at less than 1 KB each.
-pub const MAX_ORDER_BYTES: usize = 256 << 20;
-/// The voxels in a [`MaskChunk`], well below gRPC's usual limit of 4 MiB a message.
-pub const MASK_CHUNK_VOXELS: usize = 1 << 20;
+/// Between a worker's heartbeats.
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
+/// How often each end of a connection pings the other.
+pub const PING_INTERVAL: Duration = Duration::from_secs(2);
+/// How long an end may leave a ping unanswered. A worker's silence is noticed sooner, by its heartbeats.
+pub const PING_TIMEOUT: Duration = Duration::from_secs(10);
+/// The largest request of a client.
+pub const MAX_REQUEST_BYTES: usize = 2 << 20;
+/// The largest other message. A run lists its cases, at a few KB each.
+pub const MAX_MESSAGE_BYTES: usize = 512 << 20;
 
-/// The value of [`TOKEN_KEY`].
-pub fn bearer(token: &str) -> String {
-    format!("Bearer {token}")
+/// The time since 1970.
+pub fn now() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-impl From<Object> for StoredObject {
-    fn from(object: Object) -> Self {
-        Self { name: object.name, digest: object.digest.to_string() }
+impl StudyStatus {
+    /// Whether nothing more happens unless a user asks.
+    pub fn has_ended(&self) -> bool {
+        !matches!(&*self.state, "preparing" | "running" | "reporting")
     }
 }
 
-impl From<StoredObject> for Object {
-    fn from(object: StoredObject) -> Self {
-        Self { name: object.name, digest: object.digest.into() }
+impl RunStatus {
+    /// As in messages.
+    pub fn name(&self) -> String {
+        format!("{} fold {} seed {}", self.model, self.fold, self.seed)
     }
 }

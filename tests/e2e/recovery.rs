@@ -140,19 +140,20 @@ fn ctrl_c_and_sigterm_save_the_current_step() {
 
 #[test]
 #[cfg(target_os = "linux")]
-fn a_killed_worker_is_named_at_once() {
-    for victim in 0..2 {
+fn a_killed_or_hung_worker_is_replaced_and_changes_no_bit() {
+    for (victim, signal) in [(0, Signal::SIGKILL), (1, Signal::SIGKILL), (0, Signal::SIGSTOP)] {
         let lab = lab(20);
         let training = Training::until_checkpoint(&lab, 20);
         let children =
             std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", training.pid()))
                 .unwrap();
-        let worker = children.split(' ').nth(victim).unwrap().parse().unwrap();
-        kill(Pid::from_raw(worker), Signal::SIGKILL).unwrap();
+        kill(Pid::from_raw(children.split(' ').nth(victim).unwrap().parse().unwrap()), signal)
+            .unwrap();
         let (code, log) = training.end();
-        assert_eq!(code, Some(1), "{log}");
-        assert!(log.lines().last().unwrap().contains(&format!("worker-{victim} ended")), "{log}");
-        assert_resumes_from(&lab, newest_step(&lab));
+        assert!(code == Some(0) && log.contains(&format!("worker-{victim} ended")), "{log}");
+        let run = lab.train("store", 2);
+        assert!(weights_file(&run) == UNBROKEN.0 && run["cases"] == UNBROKEN.1);
+        assert_eq!(run["generations"].as_array().unwrap().len(), 2, "{log}");
     }
 }
 

@@ -62,6 +62,10 @@ impl Lab {
         command.args(arguments.split(' ')).current_dir(self.0.path());
         // These tests are of the CPU, also on a machine with GPUs.
         command.env("CUDA_VISIBLE_DEVICES", "").env("TMPDIR", self.0.path());
+        command.env("XDG_CONFIG_HOME", self.path("config"));
+        for variable in ["COORDINATOR", "TOKEN", "SECRET", "SECRET_FILE", "LOG_FORMAT"] {
+            command.env_remove(format!("WILLIS_{variable}"));
+        }
         command
     }
 
@@ -91,16 +95,7 @@ impl Lab {
 
     /// Checks that a command fails, without a panic, with a message that has each of `words`.
     pub fn refuses(&self, arguments: &str, words: &[&str]) {
-        let output = self.run(arguments);
-        let message = String::from_utf8_lossy(&output.stderr);
-        assert!(
-            matches!(output.status.code(), Some(1 | 2)) && !message.contains("panicked"),
-            "{arguments}: {message}"
-        );
-        assert!(
-            words.iter().all(|word| message.contains(word)),
-            "{arguments}: {words:?} not in {message}"
-        );
+        assert_refused(&mut self.command(arguments), words);
     }
 
     /// Makes `link` lead to a folder whose path may hold spaces.
@@ -119,6 +114,19 @@ impl Lab {
             voxels(&scan).iter().enumerate().map(|(i, &v)| change(i, v)).collect();
         self.write(name, scan.geometry().encode(&voxels).unwrap());
     }
+}
+
+pub fn assert_refused(command: &mut Command, words: &[&str]) {
+    let (output, arguments) = (command.output().unwrap(), Vec::from_iter(command.get_args()));
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        matches!(output.status.code(), Some(1 | 2)) && !message.contains("panicked"),
+        "{arguments:?}: {message}"
+    );
+    assert!(
+        words.iter().all(|word| message.contains(word)),
+        "{arguments:?}: {words:?} not in {message}"
+    );
 }
 
 pub fn voxels(scan: &Scan) -> &[f32] {

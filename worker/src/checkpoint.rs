@@ -1,111 +1,145 @@
 //! Saving and restoring a run's state.
+//!
+//! Any replica after so many steps is as good as another, so whoever has one may save it, under a
+//! name of its own and without asking the coordinator.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use tokio::runtime::Handle;
-use tokio::task::JoinHandle;
+use serde::{Deserialize, Serialize};
 use willis_dataset::compute;
-use willis_engine::{Network, State, Trainer, load_pretrained};
-use willis_proto::worker_message::Body;
-use willis_proto::{Checkpoint, StartRun};
-use willis_store::{Error, Folder};
-use willis_study::RunSpec;
+use willis_engine::{State, load_pretrained};
+use willis_proto::random_name;
+use willis_report::History;
+use willis_store::{Error, Folder, Object};
+use willis_study::RunHome;
 
-use crate::Workplace;
+use crate::replica::Replica;
 
-/// Between checkpoints, unless the study counts steps.
-const INTERVAL: Duration = Duration::from_secs(180);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// The newest intact checkpoint, or else the start of the run.
-pub fn restore(
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    /// Of the study.
+    identity: String,
+    step: u64,
+    object: Object,
+    history: History,
+}
+
+/// The files of a run's checkpoints by step, with uploads that were never committed. A manifest
+/// comes before its object.
+async fn files(store: &Folder, home: &RunHome) -> willis_store::Result<Vec<(u64, String)>> {
+    let with_step =
+        |name: String| Some((name.rsplit_once("-step-")?.1.split('.').next()?.parse().ok()?, name));
+    let mut files: Vec<_> =
+        store.list(&home.checkpoints()).await?.into_iter().filter_map(with_step).collect();
+    files.sort();
+    Ok(files)
+}
+
+fn committed(files: &[(u64, String)]) -> impl DoubleEndedIterator<Item = &(u64, String)> {
+    files.iter().filter(|(_, name)| name.ends_with(".json"))
+}
+
+/// The newest intact checkpoint, or else the start of the run; unless the replica is as far.
+pub async fn restore(
     store: &Folder,
-    order: &StartRun,
-    run: &RunSpec,
-    network: &Network,
-) -> anyhow::Result<State> {
-    for Checkpoint { step, object, .. } in &order.checkpoints {
-        let object = object.clone().context("a checkpoint without a file")?.into();
-        match Handle::current().block_on(store.get_object(&object)) {
-            Ok(file) => {
-                let state = State::decode(network, run.settings.optimiser, *step, &file);
-                return state.with_context(|| store.address(&object.name));
+    replica: &Replica,
+) -> anyhow::Result<Option<(State, History)>> {
+    let (Replica { run, network, .. }, held) = (replica, replica.step());
+    // Listed anew each time, because a gang that was cut off may still be saving and pruning.
+    while let Some((step, name)) = committed(&files(store, &run.home).await?).next_back()
+        && Some(*step) > held
+    {
+        let read = async {
+            let manifest = store
+                .manifest::<Manifest>(name)
+                .await?
+                .filter(|own| own.identity == run.home.identity);
+            let Some(manifest) = manifest else { return Ok(None) };
+            Ok(Some((store.get_object(&manifest.object).await?, manifest)))
+        };
+        match read.await {
+            Ok(Some((file, Manifest { step, mut history, .. }))) => {
+                let state = State::decode(network, run.settings.optimiser, step, &file);
+                tracing::info!("resuming after step {step} of {}", run.steps);
+                history.resumed_from = Some(step);
+                return Ok(Some((state.with_context(|| store.address(name))?, history)));
             }
-            // Other errors may pass, and must not cost the progress that the checkpoint holds.
-            Err(error @ (Error::Damaged { .. } | Error::NotFound(_))) if order.rank == 0 => {
-                tracing::warn!("passing over a checkpoint: {error}");
+            Ok(None) => {}
+            Err(error @ (Error::Damaged { .. } | Error::NotFound(_))) => {
+                tracing::warn!("passing over a checkpoint: {error}")
             }
-            Err(Error::Damaged { .. } | Error::NotFound(_)) => {}
+            // Other errors must not cost the progress that the checkpoint holds.
             Err(error) => return Err(error.into()),
         }
+        store.delete(name).await?;
+    }
+    if held.is_some() {
+        return Ok(None);
     }
     let mut state = State::initial(network, run.settings.optimiser, run.id.seed);
     if let Some(pretrained) = &run.pretrained {
-        Handle::current().block_on(load_pretrained(network, pretrained, &mut state.values))?;
+        load_pretrained(network, pretrained, &run.roots.here()?, &mut state.values).await?;
     }
-    Ok(state)
+    Ok(Some((state, History::default())))
 }
 
-/// Uploads the leader's checkpoints while it trains on, one at a time.
-pub struct Saver<'a> {
-    workplace: &'a Workplace,
-    order: &'a StartRun,
-    network: Arc<Network>,
-    last_step: u64,
-    last_time: Instant,
-    upload: Option<JoinHandle<anyhow::Result<()>>>,
+/// Commits a checkpoint, and deletes all but the one before it, which stays as the fallback.
+/// Returns false if the run has no more use for it.
+pub async fn save(
+    store: &Folder,
+    replica: Arc<Replica>,
+    state: State,
+    history: History,
+) -> anyhow::Result<bool> {
+    let (home, step, network) = (&replica.run.home, state.step, replica.network.clone());
+    if !home.is_open(store).await? {
+        return Ok(false);
+    }
+    let stem = format!("{}/{}-step-{step}", home.checkpoints(), &random_name()[..12]);
+    let file = compute(move || state.encode(&network)).await;
+    let object = store.put_object(&format!("{stem}.safetensors"), file.into()).await?;
+    let manifest = Manifest { identity: home.identity.clone(), step, object, history };
+    // The name is random, so only a repeated request finds it taken.
+    let _ = store.commit(&format!("{stem}.json"), &manifest).await?;
+
+    let files = files(store, home).await?;
+    let fallback = committed(&files).rfind(|(own, _)| *own < step).map_or(step, |(own, _)| *own);
+    for (_, name) in files.iter().filter(|(own, _)| *own < step && *own != fallback) {
+        store.delete(name).await?;
+    }
+    Ok(true)
 }
 
-impl<'a> Saver<'a> {
-    /// For a run that starts from `step`.
-    pub fn new(
-        workplace: &'a Workplace,
-        order: &'a StartRun,
-        network: Arc<Network>,
-        step: u64,
-    ) -> Self {
-        Self { workplace, order, network, last_step: step, last_time: Instant::now(), upload: None }
+/// Saves a replica, unless the store has as much or gets that from another within `patience`.
+pub async fn save_unless_saved(
+    store: &Folder,
+    replica: Arc<Replica>,
+    patience: Duration,
+) -> anyhow::Result<()> {
+    let Some(step) = replica.step().filter(|&step| step > 0) else { return Ok(()) };
+    let upload = replica.saving().upload.take();
+    if let Some(upload) = upload {
+        // If that has failed, so will this.
+        let _ = upload.await;
     }
-
-    /// To be called after every step. Also raises the error of an upload that has failed.
-    pub fn save_if_due(&mut self, trainer: &Trainer) -> anyhow::Result<()> {
-        if self.upload.as_ref().is_some_and(JoinHandle::is_finished) {
-            self.wait()?;
+    let (home, deadline) = (&replica.run.home, Instant::now() + patience);
+    while committed(&files(store, home).await?).all(|(saved, _)| *saved < step) {
+        if Instant::now() >= deadline {
+            let own = replica.clone();
+            let (state, history) = compute(move || own.snapshot()).await?;
+            if save(store, replica.clone(), state, history).await? {
+                tracing::info!("saved at step {step}");
+            }
+            break;
         }
-        let due = match self.order.checkpoint_every {
-            Some(steps) => trainer.steps_taken().is_multiple_of(steps),
-            None => self.last_time.elapsed() >= INTERVAL,
-        };
-        if due { self.save(trainer) } else { Ok(()) }
-    }
-
-    /// Starts saving the trainer's state, unless that is saved already.
-    pub fn save(&mut self, trainer: &Trainer) -> anyhow::Result<()> {
-        let step = trainer.steps_taken();
-        if step == self.last_step {
-            return Ok(());
+        if !home.is_open(store).await? {
+            break;
         }
-        self.wait()?;
-        let (state, network) = (trainer.state()?, self.network.clone());
-        let (store, outbox) = (self.workplace.store.clone(), self.workplace.outbox.clone());
-        let peak_memory_mib = self.workplace.compute.peak_memory_mib()?;
-        let name = format!("{}{step}.safetensors", self.order.checkpoint_prefix);
-        self.upload = Some(tokio::spawn(async move {
-            let file = compute(move || state.encode(&network)).await;
-            let object = Some(store.put_object(&name, file.into()).await?.into());
-            outbox.send(Body::CheckpointSaved(Checkpoint { step, object, peak_memory_mib })).await;
-            Ok(())
-        }));
-        (self.last_step, self.last_time) = (step, Instant::now());
-        Ok(())
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
-
-    /// Returns once the coordinator has been told of every checkpoint.
-    pub fn wait(&mut self) -> anyhow::Result<()> {
-        match self.upload.take() {
-            Some(upload) => Handle::current().block_on(upload)?.context("cannot save a checkpoint"),
-            None => Ok(()),
-        }
-    }
+    Ok(())
 }

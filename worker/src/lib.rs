@@ -1,146 +1,126 @@
-//! A worker: it joins a coordinator and does as it is told, until the coordinator closes the call
-//! or disappears. [`predict`] applies a model without any coordinator.
+//! A worker: it joins a coordinator and does as it is told, and goes on with that while the
+//! coordinator is away. [`predict`] applies a model without any coordinator.
 
+mod agreement;
+mod board;
 mod checkpoint;
+mod duty;
+mod generation;
 mod jobs;
 mod loader;
-mod outbox;
 pub mod predict;
-mod run;
+mod replica;
+mod session;
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anyhow::Context;
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::sync::{OnceCell, mpsc};
 use tokio_util::sync::CancellationToken;
-use tonic::Streaming;
-use tonic::transport::Endpoint;
 use willis_dataset::CaseCache;
 use willis_engine::Compute;
-use willis_proto::worker_message::Body;
 use willis_proto::workers_client::WorkersClient;
-use willis_proto::{self as proto, Order, order};
+use willis_proto::{Address, Connection, LogLine, MAX_MESSAGE_BYTES};
 use willis_store::Folder;
 
-use self::jobs::Desk;
-use self::outbox::Outbox;
+use self::board::Board;
 
-/// Messages that may wait for the coordinator. Masks are sent in chunks, so this bounds memory.
-const OUTBOX_CAPACITY: usize = 16;
+/// How long a worker that was told to leave waits for its step to end.
+const STEP_PATIENCE: Duration = Duration::from_secs(8);
+/// How long it then tries to save. Schedulers commonly kill 30 s after they have asked.
+const SAVE_PATIENCE: Duration = Duration::from_secs(11);
 
 /// Who a worker is, and whom it works for.
 pub struct Options {
-    /// The coordinator's URL.
-    pub coordinator: String,
-    /// What the coordinator asks of those who join.
-    pub token: String,
+    /// Its coordinator.
+    pub coordinator: Address,
     /// Shown in messages.
     pub name: String,
+    /// Of this program. The members of a gang have the same.
+    pub build: String,
     /// The open device.
     pub compute: Compute,
-    /// Its name in reports.
-    pub device: String,
     /// The threads that it has.
     pub threads: usize,
+    /// The most that it may hold on its device. By default, what is free there.
+    pub memory_bytes: Option<u64>,
+    /// The most that its copies of cases may take on the local disk.
+    pub cache_bytes: u64,
+    /// Where it listens for other workers. By default, on the interface that leads to the coordinator.
+    pub listen: Option<SocketAddr>,
+    /// The `HOST:PORT` at which they reach that, if it is another.
+    pub advertise: Option<String>,
     /// Makes the allocator hand freed memory back, so that one run's peak is not charged to the next.
     pub release_memory: fn(),
 }
 
 /// What all of a worker's tasks share.
 struct Workplace {
-    compute: Compute,
-    release_memory: fn(),
-    desk: Desk,
+    options: Arc<Options>,
+    board: Arc<Board>,
+    desk: jobs::Desk,
     store: Folder,
     cache: CaseCache,
     ring_listener: TcpListener,
-    outbox: Outbox,
 }
 
-/// Works until the coordinator closes the call. Once `leave` is cancelled, runs are saved and
-/// stopped, which makes the coordinator end the study.
-pub async fn work(options: Options, leave: CancellationToken) -> anyhow::Result<()> {
-    let ring_listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen")?;
-    let (sender, receiver) = mpsc::channel(OUTBOX_CAPACITY);
-    let outbox = Outbox::new(sender);
-    let hello = proto::Hello {
-        name: options.name.clone(),
-        threads: options.threads as u32,
-        device: options.device.clone(),
-        ring_address: ring_listener.local_addr()?.to_string(),
-    };
-    outbox.send(Body::Hello(hello)).await;
-    let mut orders = join(&options, receiver)
-        .await
-        .with_context(|| format!("cannot join the coordinator at {}", options.coordinator))?;
-
-    let Some(order::Body::Welcome(welcome)) = next(&mut orders).await? else { return Ok(()) };
-    let store = Folder::open(&welcome.store)?;
-    let cache = CaseCache::new(store.clone());
-    let workplace = Workplace {
-        compute: options.compute,
-        release_memory: options.release_memory,
-        desk: Desk::default(),
-        store,
-        cache,
-        ring_listener,
-        outbox,
-    };
-    obey(Arc::new(workplace), orders, leave).await
+impl Options {
+    /// On a new connection.
+    fn client(&self) -> WorkersClient<Connection> {
+        WorkersClient::new(self.coordinator.connection())
+            .max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
 }
 
-async fn join(
-    options: &Options,
-    messages: mpsc::Receiver<proto::WorkerMessage>,
-) -> anyhow::Result<Streaming<Order>> {
-    let channel = Endpoint::from_shared(options.coordinator.clone())?
-        .http2_keep_alive_interval(proto::PING_INTERVAL)
-        .keep_alive_timeout(proto::PING_TIMEOUT)
-        .connect()
-        .await?;
-    let mut request = tonic::Request::new(ReceiverStream::new(messages));
-    request.metadata_mut().insert(proto::TOKEN_KEY, proto::bearer(&options.token).parse()?);
-    let mut client = WorkersClient::new(channel).max_decoding_message_size(proto::MAX_ORDER_BYTES);
-    Ok(client.join(request).await?.into_inner())
-}
-
-async fn next(orders: &mut Streaming<Order>) -> anyhow::Result<Option<order::Body>> {
-    let order = orders.message().await.map_err(|_| anyhow::anyhow!("lost the coordinator"))?;
-    Ok(order.and_then(|order| order.body))
-}
-
-async fn obey(
-    workplace: Arc<Workplace>,
-    mut orders: Streaming<Order>,
+/// Works until `leave` is cancelled, or the coordinator refuses it. It then saves what would be
+/// lost. `logs` are passed on to the coordinator.
+pub async fn work(
+    options: Options,
+    logs: mpsc::Receiver<LogLine>,
     leave: CancellationToken,
 ) -> anyhow::Result<()> {
-    // Of the current run.
-    let mut stop = Arc::new(AtomicBool::new(false));
-    loop {
-        let order = tokio::select! {
-            order = next(&mut orders) => order?,
-            () = leave.cancelled(), if !stop.load(Ordering::Relaxed) => {
-                Some(order::Body::StopRun(proto::StopRun {}))
-            }
-        };
-        let (own, outbox) = (workplace.clone(), &workplace.outbox);
-        match order {
-            Some(order::Body::DoJob(order)) => {
-                outbox.report(tokio::spawn(jobs::carry_out(own, order)))
-            }
-            Some(order::Body::StartRun(order)) => {
-                stop = Arc::default();
-                let stop = stop.clone();
-                outbox.report(tokio::task::spawn_blocking(move || {
-                    run::take_part(&own, &order, stop)
-                }));
-            }
-            Some(order::Body::StopRun(_)) => stop.store(true, Ordering::Relaxed),
-            Some(order::Body::Welcome(_)) => anyhow::bail!("the coordinator sent a second welcome"),
-            None => return Ok(()),
+    willis_store::wait_out_outages();
+    let (board, workplace) = (Arc::<Board>::default(), OnceCell::new());
+    let attending = session::attend(Arc::new(options), board.clone(), &workplace, logs);
+    tokio::pin!(attending);
+    let refusal = tokio::select! {
+        refusal = &mut attending => Some(refusal),
+        () = leave.cancelled() => None,
+    };
+    let leaving = async {
+        match workplace.get() {
+            Some(workplace) => hand_over(workplace).await,
+            None => Ok(()),
         }
+    };
+    tokio::pin!(leaving);
+    if let Some(refusal) = refusal {
+        return leaving.await.and(Err(refusal));
     }
+    // The coordinator keeps hearing from it, and so waits for its checkpoint.
+    tokio::select! {
+        outcome = &mut leaving => outcome,
+        _ = attending => leaving.await,
+    }
+}
+
+async fn hand_over(workplace: &Workplace) -> anyhow::Result<()> {
+    let board = &workplace.board;
+    board.leave();
+    let saving = async {
+        // A step cannot be cut short, but until it ends it changes nothing.
+        if tokio::time::timeout(STEP_PATIENCE, board.left.cancelled()).await.is_err() {
+            match board.replica().filter(|_| !board.is_saving()) {
+                Some(replica) => {
+                    checkpoint::save_unless_saved(&workplace.store, replica, Duration::ZERO).await?
+                }
+                None => board.left.cancelled().await,
+            }
+        }
+        Ok(())
+    };
+    let outcome = tokio::time::timeout(STEP_PATIENCE + SAVE_PATIENCE, saving).await;
+    outcome.context("no time was left to save; the run goes on from its last checkpoint")?
 }

@@ -6,6 +6,7 @@ use std::thread::Scope;
 
 use futures::future::try_join_all;
 use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
 use willis_dataset::{CaseCache, Sample};
 use willis_study::{RunSpec, Samples};
 
@@ -20,16 +21,19 @@ pub struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
-    /// Yields the samples of each of `steps`, from a thread that ends when the receiver is dropped.
+    /// Yields the samples of each of `steps`, from a thread that ends when the receiver is dropped
+    /// or `stop` is cancelled.
     pub fn spawn(
         self,
         scope: &'a Scope<'a, '_>,
         steps: Range<u64>,
+        stop: CancellationToken,
     ) -> Receiver<anyhow::Result<Vec<Sample>>> {
         let (sender, receiver) = sync_channel(STEPS_AHEAD);
         let runtime = Handle::current();
         scope.spawn(move || {
-            steps.into_iter().try_for_each(|step| sender.send(runtime.block_on(self.load(step))))
+            let load = |step| runtime.block_on(stop.run_until_cancelled(self.load(step)));
+            steps.map_while(load).try_for_each(|samples| sender.send(samples))
         });
         receiver
     }
@@ -49,7 +53,7 @@ mod tests {
     use willis_dataset::phantom::{Lesions, Phantoms};
     use willis_dataset::{Layout, Outcome, Preparation, Prepared, Survey};
     use willis_store::Folder;
-    use willis_study::{PreparedCase, Study, StudyFile};
+    use willis_study::{Origin, PreparedCase, RunHome, Study, StudyFile};
 
     use super::*;
 
@@ -67,7 +71,12 @@ mod tests {
         let text = format!(
             "name = 'a'\ndata.path = 'data'\nsplit.folds = 'all'\n[[model]]\narchitecture = 'unet-2d'\n{keys}"
         );
-        let mut study = Study::resolve(&StudyFile::parse(&text, root).unwrap()).await.unwrap();
+        let mut study = Study::resolve(
+            &StudyFile::parse(&Origin { text, base: root.into(), home: None }).unwrap(),
+            &Default::default(),
+        )
+        .await
+        .unwrap();
         let mut settled = study.preview().await.unwrap();
         let (pipeline, mut training) = (settled.pipelines.pop_first().unwrap().1, Vec::new());
         for case in &study.dataset.cases {
@@ -96,7 +105,8 @@ mod tests {
             training,
             pretrained: None,
             selection: vec![],
-            scored: vec![],
+            home: RunHome::default(),
+            roots: study.roots,
         }
     }
 
@@ -138,7 +148,7 @@ mod tests {
                 run: &run,
                 samples: &samples,
                 slots,
-                cache: &CaseCache::new(store.clone()),
+                cache: &CaseCache::new(store.clone(), u64::MAX),
             };
             try_join_all((0..run.steps).map(|step| loader.load(step))).await.unwrap()
         };

@@ -11,7 +11,7 @@ use willis_imaging::Labelling;
 use willis_store::{Digest, Folder};
 use willis_study::{Part, Settings, Study, Surveys, SurveysByChannels};
 
-use super::{SPLIT, first_recorded};
+use super::{DATA, SPLIT, first_recorded};
 
 /// By case id.
 type Digests = BTreeMap<String, Digest>;
@@ -49,8 +49,7 @@ pub async fn check_or_record(
         }),
         folds: study.folds.clone(),
     };
-    let recorded =
-        first_recorded(store, &format!("{folder}/data.json"), async { Ok(&ours) }).await?;
+    let recorded = first_recorded(store, &format!("{folder}/{DATA}"), async { Ok(&ours) }).await?;
     ours.check_same(&recorded).with_context(|| {
         format!("{store} holds a study {:?} with other data; give this one a new name", study.name)
     })?;
@@ -58,18 +57,19 @@ pub async fn check_or_record(
         .put_object(&format!("{folder}/{SPLIT}"), serde_json::to_vec_pretty(&study.folds)?.into())
         .await?;
 
-    for model in &study.models {
+    // Recorded models first, so that a study that is refused records none.
+    let (known, mut models) =
+        (store.list(&format!("{folder}/models")).await?, Vec::from_iter(&study.models));
+    let name = |model: &willis_study::Model| format!("{folder}/models/{}.json", model.name);
+    models.sort_by_key(|model| !known.contains(&name(model)));
+    for model in models {
         let scans = digests(&surveys[&model.settings.channels], |case| &case.scan_digest);
         let pretrained = model
             .pretrained
             .as_ref()
             .map(|pretrained| (pretrained.digest.clone(), pretrained.part));
         let ours = Model { settings: model.settings.clone(), scans, pretrained };
-        let recorded =
-            first_recorded(store, &format!("{folder}/models/{}.json", model.name), async {
-                Ok(&ours)
-            })
-            .await?;
+        let recorded = first_recorded(store, &name(model), async { Ok(&ours) }).await?;
         ours.check_same(&recorded).with_context(|| {
             format!(
                 "{store} holds a different model {:?} of study {:?}; give the model or the study a new name",

@@ -3,24 +3,30 @@
 mod definition;
 mod run;
 
+use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
 use anyhow::Context;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use willis_dataset::compute;
+use willis_dataset::{compute, is_hidden};
 use willis_report::{Comparison, Findings};
-use willis_store::{Created, Folder};
-use willis_study::RunId;
+use willis_store::{Created, Digest, Folder};
+use willis_study::{RunHome, RunId};
 
 pub(crate) use self::definition::check_or_record;
-pub(crate) use self::run::{RunRecords, RunResult, SavedCheckpoint};
+pub(crate) use self::run::{RESULT, RunRecords, RunResult, Trained};
 use crate::Report;
 
 /// How often a coordinator looks for a successor.
-const SUCCESSION_POLL: Duration = Duration::from_secs(2);
+const SUCCESSION_POLL: Duration = Duration::from_secs(1);
 
-const FINDINGS: &str = "findings.json";
+pub(crate) const STUDIES: &str = "studies";
+pub(crate) const DATA: &str = "data.json";
+pub(crate) const IDENTITY: &str = "identity.json";
+pub(crate) const OUTCOME: &str = "train.json";
+pub(crate) const USES: &str = "uses";
+pub(crate) const FINDINGS: &str = "findings.json";
 const SPLIT: &str = "splits_final.json";
 
 /// The manifest of this name. If there is none yet, `work` makes it.
@@ -37,11 +43,38 @@ pub(crate) async fn first_recorded<T: DeserializeOwned>(
     store.manifest(name).await?.with_context(|| format!("{} has vanished", store.address(name)))
 }
 
-fn study_folder(name: &str) -> String {
-    format!("studies/{name}")
+/// Every manifest in a folder.
+pub(crate) async fn read_all<T: DeserializeOwned>(
+    store: &Folder,
+    folder: &str,
+) -> willis_store::Result<Vec<T>> {
+    let mut all = Vec::new();
+    for name in store.list(folder).await?.iter().filter(|name| !is_hidden(name)) {
+        all.extend(store.manifest(name).await?);
+    }
+    Ok(all)
 }
 
-/// One coordinator's turn at a study. Whatever it stores carries the term's number, so that no
+pub(crate) fn study_folder(name: &str) -> String {
+    format!("{STUDIES}/{name}")
+}
+
+/// Where the service keeps the outcomes of a study's jobs while it runs.
+pub(crate) fn dealt_folder(study: &str) -> String {
+    format!("{}/dealt", study_folder(study))
+}
+
+/// Keeps shared files from being collected as garbage. `stems` are their names without extension.
+pub(crate) async fn record_uses(
+    store: &Folder,
+    study: &str,
+    stems: &BTreeSet<String>,
+) -> willis_store::Result<()> {
+    let name = format!("{}/{USES}/{}.json", study_folder(study), Digest::of_value(stems));
+    store.commit(&name, stems).await.map(drop)
+}
+
+/// One coordinator's turn at a study, or at the cluster. Whatever it stores carries the term's number, so that no
 /// two coordinators ever write one name.
 pub(crate) struct Term {
     pub store: Folder,
@@ -50,9 +83,8 @@ pub(crate) struct Term {
 }
 
 impl Term {
-    /// Takes the study over from any coordinator that is still at work on it.
-    pub async fn claim(store: &Folder, study: &str) -> anyhow::Result<Self> {
-        let folder = study_folder(study);
+    /// Takes a folder over from any coordinator that is still at work on it.
+    pub async fn claim(store: &Folder, folder: String) -> anyhow::Result<Self> {
         let earlier = store.list(&format!("{folder}/terms")).await?.len() as u64;
         let mut term = Self { store: store.clone(), folder, number: earlier + 1 };
         let claim = serde_json::json!({ "version": env!("CARGO_PKG_VERSION") });
@@ -62,10 +94,15 @@ impl Term {
         Ok(term)
     }
 
-    /// Returns once another coordinator has claimed the study.
+    /// Whether another coordinator has claimed the folder since.
+    pub async fn is_superseded(&self) -> bool {
+        // An error shows in the writes that matter.
+        self.store.read(&self.claim_name(self.number + 1)).await.is_ok()
+    }
+
+    /// Returns once that is so.
     pub async fn superseded(&self) {
-        // An outage shows in the writes that matter.
-        while self.store.read(&self.claim_name(self.number + 1)).await.is_err() {
+        while !self.is_superseded().await {
             tokio::time::sleep(SUCCESSION_POLL).await;
         }
     }
@@ -74,9 +111,33 @@ impl Term {
         format!("{}/terms/{number}.json", self.folder)
     }
 
-    pub fn run(&self, RunId { model, fold, seed }: &RunId) -> RunRecords {
+    /// A file that is there for as long as the store is.
+    pub fn landmark(&self) -> String {
+        self.claim_name(self.number)
+    }
+
+    pub async fn identity(&self) -> anyhow::Result<String> {
+        first_recorded(&self.store, &self.identity_name(), async {
+            Ok(willis_proto::random_name())
+        })
+        .await
+    }
+
+    fn identity_name(&self) -> String {
+        format!("{}/{IDENTITY}", self.folder)
+    }
+
+    pub fn run(&self, RunId { model, fold, seed }: &RunId, identity: &str) -> RunRecords {
         let folder = format!("{}/fold-{fold}", self.seed_folder(model, *seed));
-        RunRecords::new(self.store.clone(), folder, self.number)
+        let home =
+            RunHome { folder, identity_name: self.identity_name(), identity: identity.into() };
+        RunRecords { store: self.store.clone(), home, term: self.number }
+    }
+
+    /// The names of the manifests of all runs.
+    pub async fn run_manifests(&self) -> willis_store::Result<HashSet<String>> {
+        let names = self.store.list(&format!("{}/runs", self.folder)).await?;
+        Ok(names.into_iter().filter(|name| name.ends_with(".json")).collect())
     }
 
     pub fn seed_folder(&self, model: &str, seed: u64) -> String {
@@ -103,7 +164,7 @@ impl Term {
             (findings, files)
         })
         .await;
-        files.push(("train.json", serde_json::to_vec_pretty(outcome)?));
+        files.push((OUTCOME, serde_json::to_vec_pretty(outcome)?));
         for (name, contents) in files {
             self.store.put_object(&self.report_name(name), contents.into()).await?;
         }
@@ -113,23 +174,24 @@ impl Term {
     }
 }
 
-/// Of the last `train` that ran a study to its end.
-pub async fn latest_findings(store: &Folder, study: &str) -> anyhow::Result<Findings> {
-    let folder = format!("{}/reports", study_folder(study));
+/// The folder of a study's last complete report.
+pub(crate) async fn latest_report(
+    store: &Folder,
+    study: &str,
+) -> willis_store::Result<Option<String>> {
+    let start = format!("{}/reports/term-", study_folder(study));
     let term = |name: &String| {
-        name.strip_prefix(&folder)?
-            .strip_prefix("/term-")?
-            .strip_suffix(FINDINGS)?
-            .strip_suffix('/')?
-            .parse::<u64>()
-            .ok()
+        name.strip_prefix(&start)?.strip_suffix(FINDINGS)?.strip_suffix('/')?.parse::<u64>().ok()
     };
-    let latest = store.list(&folder).await?.iter().filter_map(term).max();
-    let latest = latest.with_context(|| {
+    let names = store.list(&format!("{}/reports", study_folder(study))).await?;
+    Ok(names.iter().filter_map(term).max().map(|term| format!("{start}{term}")))
+}
+
+/// Of the last time that a study ran to its end.
+pub async fn latest_findings(store: &Folder, study: &str) -> anyhow::Result<Findings> {
+    let folder = latest_report(store, study).await?;
+    let folder = folder.with_context(|| {
         format!("{store} holds no finished study {study:?}; `willis train` runs or resumes one")
     })?;
-    store
-        .manifest(&format!("{folder}/term-{latest}/{FINDINGS}"))
-        .await?
-        .context("its findings have vanished")
+    store.manifest(&format!("{folder}/{FINDINGS}")).await?.context("its findings have vanished")
 }

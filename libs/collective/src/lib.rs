@@ -5,28 +5,65 @@ mod ring;
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 pub use self::ring::{Membership, Ring};
 
-/// The communication that a training step needs. Every member makes the same calls in the same
-/// order, with buffers of the same length.
-pub trait Collective {
-    /// Replaces `values` by their sum over all members. Every member ends with the same bits, and
-    /// the order of addition is fixed. After an error `values` is garbage and the gang is over.
-    fn all_reduce(&mut self, values: &mut [f32]) -> Result<(), Broken>;
+/// How values travel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Wire {
+    /// As they are.
+    #[default]
+    F32,
+    /// Rounded to 8 significant bits, in half the bytes. They are still added in 32 bits.
+    Bf16,
 }
 
-/// The gang can no longer communicate. This is an effect: the cause lies with another member, or
-/// with whoever asked the gang to stop.
+/// The communication that a gang needs. Every member makes the same calls in the same order, with
+/// buffers of the same length. After an error the buffer is garbage and the gang is over.
+pub trait Collective: Send {
+    /// The number of members.
+    fn size(&self) -> usize;
+
+    /// Replaces `values` by their sum over all members. Every member ends with the same bits, and
+    /// the order of addition is fixed.
+    fn all_reduce(&mut self, values: &mut [f32], wire: Wire) -> Result<(), Broken>;
+
+    /// Replaces `bytes` by those of the member with the rank `root`.
+    fn broadcast(&mut self, bytes: &mut [u8], root: usize) -> Result<(), Broken>;
+}
+
+/// The gang can no longer communicate. This is an effect: the cause lies with another member, with
+/// the network, or with whoever asked the gang to stop.
 #[derive(Debug, thiserror::Error)]
-#[error("the link to another worker broke: {0}")]
-pub struct Broken(std::io::Error);
+#[error("the link to another worker broke: {reason}")]
+pub struct Broken {
+    reason: std::io::Error,
+    /// The rank of a member that this one could not connect to.
+    pub unreachable: Option<usize>,
+}
+
+impl From<std::io::Error> for Broken {
+    fn from(reason: std::io::Error) -> Self {
+        Self { reason, unreachable: None }
+    }
+}
 
 /// A gang of one.
 #[derive(Debug)]
 pub struct Alone;
 
 impl Collective for Alone {
-    fn all_reduce(&mut self, _: &mut [f32]) -> Result<(), Broken> {
+    fn size(&self) -> usize {
+        1
+    }
+
+    fn all_reduce(&mut self, _: &mut [f32], _: Wire) -> Result<(), Broken> {
+        Ok(())
+    }
+
+    fn broadcast(&mut self, _: &mut [u8], _: usize) -> Result<(), Broken> {
         Ok(())
     }
 }

@@ -1,124 +1,211 @@
 //! Ring all-reduce over TCP.
 //!
-//! The buffer is cut into one segment per member. Each segment travels once around the ring while
-//! the members add to it, and once more as the finished sum. A member thus sends and receives
-//! less than twice the buffer, however large the gang.
+//! A stretch of the buffer is cut into one segment per member. Each segment travels once around the
+//! ring while the members add to it, and once more as the finished sum. A member thus sends and
+//! receives less than twice the buffer, however large the gang.
 
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpListener};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::fd::AsFd;
 
-use crate::link::Link;
-use crate::{Broken, Collective, share};
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::bf16;
+use nix::poll::PollFlags;
+use tokio_util::sync::CancellationToken;
 
-/// Values received at a time, so that they are still in cache when they are added.
-const CHUNK_VALUES: usize = 1 << 16;
+use crate::link::{Passwords, accept, connect, wait};
+use crate::{Broken, Collective, Wire, share};
+
+/// The values in a segment. So few stay in the cache from being received to being sent on.
+const SEGMENT_VALUES: usize = 1 << 17;
+/// What a member has of a broadcast before it passes that on.
+const RELAY_BYTES: usize = 1 << 20;
 
 /// One worker's place in a gang.
 #[derive(Clone, Debug)]
 pub struct Membership {
     /// This worker's index in `peers`.
     pub rank: usize,
-    /// Where each member listens.
-    pub peers: Vec<SocketAddr>,
+    /// Where each member listens, as `HOST:PORT`.
+    pub peers: Vec<String>,
     /// Known to this gang alone.
     pub secret: String,
 }
 
-/// A member's links to its two neighbours. All members have the same byte order.
+/// A member of a ring. All members have the same byte order.
 #[derive(Debug)]
 pub struct Ring {
     rank: usize,
     size: usize,
-    next: Link,
-    previous: Link,
+    links: Links,
+    arrived: Vec<f32>,
+    /// Outgoing and incoming, in bf16.
+    rounded: [Vec<u16>; 2],
 }
 
-#[derive(Clone, Copy)]
-enum Arrival {
-    Add,
-    Replace,
+#[derive(Debug)]
+struct Links {
+    next: TcpStream,
+    previous: TcpStream,
+    stop: CancellationToken,
 }
 
 impl Ring {
-    /// Connects to the neighbours, which make the same call. Setting `stop` fails this and any
+    /// Connects to the neighbours, which make the same call. Cancelling `stop` fails this and any
     /// later wait.
     pub fn form(
         listener: &TcpListener,
         membership: &Membership,
-        stop: Arc<AtomicBool>,
+        stop: CancellationToken,
     ) -> Result<Self, Broken> {
-        let (rank, size) = (membership.rank, membership.peers.len());
-        let greeting = membership.secret.as_bytes();
-        let next = Link::connect(membership.peers[(rank + 1) % size], greeting, stop.clone());
-        let next = next.map_err(Broken)?;
-        let previous = Link::accept(listener, greeting, stop).map_err(Broken)?;
-        Ok(Self { rank, size, next, previous })
+        let Membership { rank, peers, secret } = membership;
+        let (size, forming) = (peers.len(), stop.child_token());
+        let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+        let (called, answered) = std::thread::scope(|scope| {
+            let answering = scope.spawn(|| {
+                accept(listener, &Passwords::new(secret, previous), &forming)
+                    .inspect_err(|_| forming.cancel())
+            });
+            let called = connect(&peers[next], &Passwords::new(secret, *rank), &forming)
+                .inspect_err(|_| forming.cancel());
+            (called, answering.join().expect("answering does not panic"))
+        });
+        let called = called.map_err(|error| Broken {
+            unreachable: (error.kind() != ErrorKind::Interrupted).then_some(next),
+            reason: io::Error::other(format!("cannot connect to {}: {error}", peers[next])),
+        });
+        let links = Links { next: called?, previous: answered?, stop };
+        Ok(Self {
+            rank: *rank,
+            size,
+            links,
+            arrived: vec![0.0; SEGMENT_VALUES],
+            rounded: Default::default(),
+        })
     }
 
-    fn sum(&self, values: &mut [f32]) -> io::Result<()> {
-        self.agree_on_length(values.len())?;
-        let (size, len) = (self.size, values.len());
-        // The segment that this member sends in a round, and so receives in the round before.
-        let segment = |round: usize| share(len, size, (self.rank + 2 * size - round) % size);
-        for round in 0..2 * (size - 1) {
-            let [outgoing, incoming] = values
-                .get_disjoint_mut([segment(round), segment(round + 1)])
-                .expect("segments do not overlap");
-            let arrival = if round < size - 1 { Arrival::Add } else { Arrival::Replace };
-            self.exchange(outgoing, incoming, arrival)?;
+    fn sum(&mut self, values: &mut [f32], wire: Wire) -> io::Result<()> {
+        self.links.agree_on_length(values.len())?;
+        let (size, rank) = (self.size, self.rank);
+        for stretch in values.chunks_mut(size * SEGMENT_VALUES) {
+            let len = stretch.len();
+            // The segment that this member sends in a round, and so receives in the round before.
+            let segment = |round: usize| share(len, size, (rank + 2 * size - round) % size);
+            for round in 0..2 * (size - 1) {
+                let [outgoing, incoming] = stretch
+                    .get_disjoint_mut([segment(round), segment(round + 1)])
+                    .expect("segments do not overlap");
+                let is_adding = round < size - 1;
+                let arrived =
+                    if is_adding { &mut self.arrived[..incoming.len()] } else { &mut *incoming };
+                match wire {
+                    Wire::F32 => {
+                        self.links.exchange(cast_slice(outgoing), cast_slice_mut(arrived))?
+                    }
+                    Wire::Bf16 => {
+                        self.links.exchange_rounded(outgoing, arrived, &mut self.rounded)?
+                    }
+                }
+                if is_adding {
+                    incoming.iter_mut().zip(&self.arrived).for_each(|(sum, term)| *sum += term);
+                }
+            }
         }
         Ok(())
     }
 
+    fn relay(&self, bytes: &mut [u8], root: usize) -> io::Result<()> {
+        self.links.agree_on_length(bytes.len())?;
+        for part in bytes.chunks_mut(RELAY_BYTES) {
+            if self.rank != root {
+                self.links.exchange(&[], part)?;
+            }
+            if (self.rank + 1) % self.size != root {
+                self.links.exchange(part, &mut [])?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Links {
     /// Members that are out of step would otherwise add unrelated numbers.
     fn agree_on_length(&self, len: usize) -> io::Result<()> {
-        let (ours, mut theirs) = ((len as u64).to_ne_bytes(), [0; 8]);
-        (&self.next).write_all(&ours)?;
-        (&self.previous).read_exact(&mut theirs)?;
-        if theirs != ours {
-            let theirs = u64::from_ne_bytes(theirs);
-            return Err(io::Error::other(format!("it sums {theirs} values, not {len}")));
+        let mut theirs = [0];
+        self.exchange(cast_slice(&[len as u64]), cast_slice_mut(&mut theirs))?;
+        if theirs != [len as u64] {
+            return Err(io::Error::other(format!("it has {} values, not {len}", theirs[0])));
         }
         Ok(())
     }
 
     /// Sends and receives at once: if all members sent first, full socket buffers would deadlock.
-    fn exchange(&self, outgoing: &[f32], incoming: &mut [f32], arrival: Arrival) -> io::Result<()> {
-        std::thread::scope(|scope| {
-            let sending = scope.spawn(|| {
-                (&self.next).write_all(bytemuck::cast_slice(outgoing)).inspect_err(|_| self.close())
-            });
-            let received = self.receive(incoming, arrival).inspect_err(|_| self.close());
-            sending.join().expect("sending does not panic").and(received)
-        })
-    }
-
-    fn receive(&self, incoming: &mut [f32], arrival: Arrival) -> io::Result<()> {
-        let mut previous = &self.previous;
-        match arrival {
-            Arrival::Replace => previous.read_exact(bytemuck::cast_slice_mut(incoming)),
-            Arrival::Add => {
-                let mut buffer = vec![0f32; incoming.len().min(CHUNK_VALUES)];
-                for chunk in incoming.chunks_mut(CHUNK_VALUES) {
-                    previous.read_exact(bytemuck::cast_slice_mut(&mut buffer[..chunk.len()]))?;
-                    chunk.iter_mut().zip(&buffer).for_each(|(sum, term)| *sum += term);
-                }
-                Ok(())
+    fn exchange(&self, mut outgoing: &[u8], mut incoming: &mut [u8]) -> io::Result<()> {
+        let moved = |transfer: io::Result<usize>| match transfer {
+            Ok(0) => Err(io::Error::other("the other end has closed it")),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+            {
+                Ok(0)
+            }
+            outcome => outcome,
+        };
+        while !(outgoing.is_empty() && incoming.is_empty()) {
+            let sent = if outgoing.is_empty() { 0 } else { moved((&self.next).write(outgoing))? };
+            let received =
+                if incoming.is_empty() { 0 } else { moved((&self.previous).read(incoming))? };
+            (outgoing, incoming) = (&outgoing[sent..], &mut incoming[received..]);
+            if sent + received == 0 {
+                let sending =
+                    (!outgoing.is_empty()).then(|| (self.next.as_fd(), PollFlags::POLLOUT));
+                let receiving =
+                    (!incoming.is_empty()).then(|| (self.previous.as_fd(), PollFlags::POLLIN));
+                wait(sending.into_iter().chain(receiving), &self.stop)?;
             }
         }
+        Ok(())
+    }
+
+    /// Rounds the sender's own copy too, so that it ends with the same bits as the others.
+    fn exchange_rounded(
+        &self,
+        outgoing: &mut [f32],
+        incoming: &mut [f32],
+        [sent, received]: &mut [Vec<u16>; 2],
+    ) -> io::Result<()> {
+        let widen = |values: &mut [f32], bits: &[u16]| {
+            let widened = bits.iter().map(|&bits| f32::from_bits(u32::from(bits) << 16));
+            values.iter_mut().zip(widened).for_each(|(value, wide)| *value = wide);
+        };
+        sent.clear();
+        sent.extend(outgoing.iter().map(|&value| bf16::from_f32(value).to_bits()));
+        received.resize(incoming.len(), 0);
+        self.exchange(cast_slice(sent), cast_slice_mut(received))?;
+        widen(outgoing, sent);
+        widen(incoming, received);
+        Ok(())
     }
 
     /// Passes a failure on around the ring, so that no member is left waiting.
-    fn close(&self) {
-        self.next.close();
-        self.previous.close();
+    fn close(&self, error: io::Error) -> Broken {
+        for link in [&self.next, &self.previous] {
+            // An error means that it is closed already.
+            let _ = link.shutdown(Shutdown::Both);
+        }
+        error.into()
     }
 }
 
 impl Collective for Ring {
-    fn all_reduce(&mut self, values: &mut [f32]) -> Result<(), Broken> {
-        self.sum(values).inspect_err(|_| self.close()).map_err(Broken)
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn all_reduce(&mut self, values: &mut [f32], wire: Wire) -> Result<(), Broken> {
+        self.sum(values, wire).map_err(|error| self.links.close(error))
+    }
+
+    fn broadcast(&mut self, bytes: &mut [u8], root: usize) -> Result<(), Broken> {
+        self.relay(bytes, root).map_err(|error| self.links.close(error))
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use anyhow::{Context, anyhow};
 use bytes::Bytes;
@@ -17,18 +18,35 @@ use crate::{CaseVoxels, compute};
 /// process ends.
 pub struct CaseCache {
     store: Folder,
-    cases: Mutex<HashMap<Object, Arc<OnceCell<CaseVoxels>>>>,
+    most_bytes: u64,
+    cases: Mutex<HashMap<Object, Cached>>,
+}
+
+struct Cached {
+    voxels: Arc<OnceCell<CaseVoxels>>,
+    bytes: u64,
+    used: Instant,
 }
 
 impl CaseCache {
-    /// An empty cache in the system's folder for temporary files.
-    pub fn new(store: Folder) -> Self {
-        Self { store, cases: Mutex::default() }
+    /// An empty cache in the system's folder for temporary files. Beyond `most_bytes`, it drops the
+    /// cases that were used longest ago.
+    pub fn new(store: Folder, most_bytes: u64) -> Self {
+        Self { store, most_bytes, cases: Mutex::default() }
     }
 
     /// The voxels of a prepared case.
     pub async fn get(&self, object: &Object) -> anyhow::Result<CaseVoxels> {
-        let cell = self.cases().entry(object.clone()).or_default().clone();
+        let cell = {
+            let (mut cases, used) = (self.cases(), Instant::now());
+            let cached = cases.entry(object.clone()).or_insert(Cached {
+                voxels: Arc::default(),
+                bytes: 0,
+                used,
+            });
+            cached.used = used;
+            cached.voxels.clone()
+        };
         let fetch = || async {
             let bytes = self.store.get_object(object).await.map_err(|error| match error {
                 Error::Damaged { .. } | Error::NotFound(_) => anyhow!(
@@ -36,6 +54,7 @@ impl CaseCache {
                 ),
                 error => error.into(),
             })?;
+            self.make_room(object, bytes.len() as u64);
             let file = compute(move || spill(&bytes)).await.with_context(|| {
                 let folder = std::env::temp_dir();
                 format!("cannot cache a case in {}; set TMPDIR to a larger disk", folder.display())
@@ -51,7 +70,18 @@ impl CaseCache {
         self.cases().retain(|object, _| kept.contains(object));
     }
 
-    fn cases(&self) -> std::sync::MutexGuard<'_, HashMap<Object, Arc<OnceCell<CaseVoxels>>>> {
+    fn make_room(&self, object: &Object, bytes: u64) {
+        let mut cases = self.cases();
+        cases.entry(object.clone()).and_modify(|cached| cached.bytes = bytes);
+        while cases.values().map(|cached| cached.bytes).sum::<u64>() > self.most_bytes
+            && let Some((oldest, _)) = cases.iter().min_by_key(|(_, cached)| cached.used)
+        {
+            let oldest = oldest.clone();
+            cases.remove(&oldest);
+        }
+    }
+
+    fn cases(&self) -> std::sync::MutexGuard<'_, HashMap<Object, Cached>> {
         self.cases.lock().expect("no holder of the lock panics")
     }
 }

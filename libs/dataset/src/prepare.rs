@@ -41,14 +41,19 @@ pub struct Prepared {
 }
 
 impl Preparation {
+    /// The name of its files in the store, without their extensions.
+    pub fn stem(&self) -> String {
+        format!("prepared/{}", Digest::of_value(&(METHOD, &self.content, &self.preprocessing)))
+    }
+
     /// Prepares the case. An error is the store's; problems of the data are an outcome.
     pub async fn run(
         self,
         data: &Folder,
         store: &Folder,
     ) -> willis_store::Result<Outcome<Prepared>> {
-        let key = Digest::of_value(&(METHOD, &self.content, &self.preprocessing));
-        let manifest = format!("prepared/{key}.json");
+        let stem = self.stem();
+        let manifest = format!("{stem}.json");
         if let Some(case) = store.manifest(&manifest).await? {
             return Ok(Outcome::Earlier(case));
         }
@@ -56,7 +61,7 @@ impl Preparation {
             Ok(encoded) => encoded,
             Err(problems) => return Ok(Outcome::Unusable(problems)),
         };
-        let voxels = store.put_object(&format!("prepared/{key}.safetensors"), file.into()).await?;
+        let voxels = store.put_object(&format!("{stem}.safetensors"), file.into()).await?;
         let case = Prepared { voxels, placement };
         // Whoever wins a race commits the same manifest.
         let _ = store.commit(&manifest, &case).await?;

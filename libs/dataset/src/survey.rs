@@ -73,6 +73,11 @@ pub struct Survey {
 }
 
 impl Survey {
+    /// The name in the store of the survey of this content, without its extension.
+    pub fn stem(content: &Digest) -> String {
+        format!("surveys/{}", Digest::of_value(&(METHOD, content)))
+    }
+
     /// Surveys a case, unless the store has a survey of the same content. An error is the store's.
     pub async fn through(
         store: &Folder,
@@ -84,7 +89,7 @@ impl Survey {
             Err(problems) => return Ok(Outcome::Unusable(problems)),
         };
         let (content, fetched) = compute(move || (fetched.content_digest(), fetched)).await;
-        let name = format!("surveys/{}.json", Digest::of_value(&(METHOD, content)));
+        let name = Self::stem(&content) + ".json";
         if let Some(survey) = store.manifest(&name).await? {
             return Ok(Outcome::Earlier(survey));
         }

@@ -11,7 +11,7 @@ async fn open(files: &[String], description: Option<&str>) -> anyhow::Result<Dat
     for (name, text) in empty.chain(description.map(|text| ("dataset.json", text))) {
         folder.put_object(name, text.to_owned().into()).await.unwrap();
     }
-    Dataset::open(&folder.to_string()).await
+    Dataset::open(&folder.to_string(), &Default::default()).await
 }
 
 fn fill(patterns: &[&str], subject: &str, session: &str) -> Vec<String> {

@@ -10,7 +10,7 @@ use willis_models::Network;
 use willis_random::Key;
 use willis_study::Settings;
 
-use crate::{Compute, Role, State, Trainer};
+use crate::{Compute, Role, Share, State, Trainer};
 
 /// Untimed, as in the PyTorch baseline.
 const WARMUP_STEPS: u64 = 3;
@@ -44,14 +44,13 @@ pub fn time_step(compute: Compute, settings: &Settings, steps: u64) -> anyhow::R
         labelling: Labelling::numbered(&["noise"]),
         steps: all_steps,
         key: Key::new(0),
-        first_slot: 0,
     };
     let mut trainer = Trainer::new(compute.clone(), network, role, state);
 
     let mut seconds = Vec::new();
     for _ in 0..all_steps {
         let start = Instant::now();
-        trainer.step(&samples, &mut Alone)?;
+        trainer.step(Share::new(&samples, 0), &mut Alone)?;
         compute.device.sync()?;
         seconds.push(start.elapsed().as_secs_f64());
     }

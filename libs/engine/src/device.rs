@@ -1,32 +1,12 @@
 //! Finding, choosing and opening devices.
 
-use std::fmt;
 use std::path::Path;
 
 use anyhow::{bail, ensure};
 use burn::tensor::{Device, Tensor, TensorData};
-use nix::sys::resource::{UsageWho, getrusage};
 use willis_dataset::Sample;
 use willis_kernels::{Kernels, Map};
-use willis_study::NetworkSpec;
-
-/// What a worker computes on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DeviceKind {
-    /// The processor.
-    Cpu,
-    /// An NVIDIA GPU.
-    Cuda,
-}
-
-impl fmt::Display for DeviceKind {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Cpu => "cpu",
-            Self::Cuda => "cuda",
-        })
-    }
-}
+use willis_study::{DeviceKind, NetworkSpec};
 
 /// What this machine and this build offer.
 #[derive(Clone, Copy, Debug)]
@@ -89,6 +69,8 @@ fn gpus() -> Vec<Device> {
 pub struct Compute {
     pub(crate) device: Device,
     pub(crate) kernels: Kernels,
+    /// Its index, if it is a GPU.
+    pub(crate) gpu: Option<usize>,
 }
 
 impl Compute {
@@ -100,7 +82,7 @@ impl Compute {
         }
         let mut gpus = gpus();
         ensure!(gpu < gpus.len(), "there is no GPU {gpu}; CUDA finds {}", gpus.len());
-        Ok(Self::on(gpus.swap_remove(gpu)))
+        Ok(Self { gpu: Some(gpu), ..Self::on(gpus.swap_remove(gpu)) })
     }
 
     /// The processor.
@@ -108,21 +90,13 @@ impl Compute {
         Self::on(Device::flex())
     }
 
-    /// The process's peak resident size; on a GPU, what its memory pool has grown to.
-    pub fn peak_memory_mib(&self) -> anyhow::Result<u64> {
-        let resident_unit = if cfg!(target_os = "macos") { 1 } else { 1024 };
-        let resident = getrusage(UsageWho::RUSAGE_SELF)?.max_rss() as u64 * resident_unit;
-        Ok(self.device.memory_pool_usage().map_or(resident, |pool| pool.bytes_reserved) >> 20)
-    }
-
-    /// Starts that peak afresh. Only Linux can do so for a process.
-    pub fn forget_peak_memory(&self) {
-        self.device.memory_cleanup();
-        let _ = std::fs::write("/proc/self/clear_refs", "5");
+    /// Which kind it is.
+    pub fn kind(&self) -> DeviceKind {
+        if self.gpu.is_some() { DeviceKind::Cuda } else { DeviceKind::Cpu }
     }
 
     fn on(device: Device) -> Self {
-        Self { kernels: Kernels::for_device(&device), device }
+        Self { kernels: Kernels::for_device(&device), device, gpu: None }
     }
 
     pub(crate) fn tensor<const D: usize>(&self, values: Vec<f32>, dims: [usize; D]) -> Tensor<D> {
@@ -145,7 +119,7 @@ impl Compute {
 /// A device failed. A GPU reports that only when a result is read.
 #[derive(Debug, thiserror::Error)]
 #[error("the device failed: {0}")]
-pub struct DeviceError(String);
+pub struct DeviceError(pub(crate) String);
 
 /// Waits for a tensor and brings it to the host.
 pub(crate) fn read<const D: usize>(tensor: Tensor<D>) -> Result<Vec<f32>, DeviceError> {
@@ -154,7 +128,8 @@ pub(crate) fn read<const D: usize>(tensor: Tensor<D>) -> Result<Vec<f32>, Device
 
 #[cfg(test)]
 mod tests {
-    use super::DeviceKind::*;
+    use willis_study::DeviceKind::*;
+
     use super::*;
 
     #[test]

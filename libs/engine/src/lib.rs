@@ -1,9 +1,11 @@
 //! The one training step and the one predictor.
 
 mod bench;
+mod buckets;
 mod device;
 mod imported;
 mod loss;
+mod memory;
 mod predictor;
 mod pretrained;
 mod state;
@@ -13,9 +15,9 @@ mod trainer;
 pub use willis_models::Network;
 
 pub use self::bench::{StepTiming, time_step};
-pub use self::device::{Compute, DeviceError, DeviceKind, Hardware};
+pub use self::device::{Compute, DeviceError, Hardware};
 pub use self::predictor::{Predictor, Segmentation};
 pub use self::pretrained::{load_pretrained, match_pretrained};
 pub use self::state::State;
 pub use self::trained::Trained;
-pub use self::trainer::{Role, StepError, Summed, Trainer};
+pub use self::trainer::{Role, Share, StepError, Summed, Trainer};

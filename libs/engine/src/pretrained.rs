@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 use willis_models::Network;
-use willis_store::{Digest, read_file};
+use willis_store::{Digest, Roots};
 use willis_study::{Model, Pretrained, Recipe, Study};
 
 /// Compares each model's `init` file with its network, and records how it fits.
@@ -16,7 +16,8 @@ pub async fn match_pretrained(study: &mut Study) -> anyhow::Result<()> {
     for model in &mut study.models {
         let Some(pretrained) = &mut model.pretrained else { continue };
         let context = format!("init of model {}, {}", model.name, pretrained.file);
-        let file = read_file(&pretrained.file).await.with_context(|| context.clone())?;
+        let file =
+            study.roots.read_file(&pretrained.file).await.with_context(|| context.clone())?;
         let network = Network::new(model.settings.network(study.dataset.labelling.outputs().len()));
         let mut values = vec![0.0; network.parameters().value_count()];
         pretrained.matched =
@@ -30,9 +31,10 @@ pub async fn match_pretrained(study: &mut Study) -> anyhow::Result<()> {
 pub async fn load_pretrained(
     network: &Network,
     pretrained: &Pretrained,
+    roots: &Roots,
     values: &mut [f32],
 ) -> anyhow::Result<()> {
-    let file = read_file(&pretrained.file).await?;
+    let file = roots.read_file(&pretrained.file).await?;
     ensure!(
         Some(Digest::of(&file)) == pretrained.digest,
         "{} has changed since the study began",

@@ -4,8 +4,10 @@ use std::collections::HashMap;
 
 use anyhow::Context;
 use safetensors::SafeTensors;
+use willis_collective::{Broken, Collective};
 use willis_kernels::Rule;
 use willis_models::Network;
+use willis_store::Digest;
 use willis_study::Optimiser;
 
 const BEST_PREFIX: &str = "best.";
@@ -38,6 +40,44 @@ impl State {
         let moments =
             vec![vec![0.0; network.parameters().learned_count()]; rule(optimiser).moments()];
         Self { step: 0, values: network.parameters().initial_values(seed), moments, best: None }
+    }
+
+    /// The state of the member with the rank `root`, which alone brings its `own`.
+    pub fn from_member(
+        own: Option<Self>,
+        root: usize,
+        (network, optimiser): (&Network, Optimiser),
+        gang: &mut dyn Collective,
+    ) -> Result<Self, Broken> {
+        let parameters = network.parameters();
+        let mut state = own.unwrap_or_else(|| Self {
+            step: 0,
+            values: vec![0.0; parameters.value_count()],
+            moments: vec![vec![0.0; parameters.learned_count()]; rule(optimiser).moments()],
+            best: None,
+        });
+        let best = state.best.as_ref().map_or([0; 3], |best| [1, best.step, best.score.to_bits()]);
+        let mut header = [state.step, best[0], best[1], best[2]];
+        gang.broadcast(bytemuck::cast_slice_mut(&mut header), root)?;
+        let [step, has_best, best_step, best_score] = header;
+        state.step = step;
+        if has_best == 1 && state.best.is_none() {
+            let values = vec![0.0; parameters.value_count()];
+            state.best = Some(Best { step: best_step, score: f64::from_bits(best_score), values });
+        }
+        let best = state.best.as_mut().map(|best| &mut best.values);
+        for buffer in [&mut state.values].into_iter().chain(&mut state.moments).chain(best) {
+            gang.broadcast(bytemuck::cast_slice_mut(buffer), root)?;
+        }
+        Ok(state)
+    }
+
+    /// The same on all replicas that are sound.
+    pub fn digest(&self) -> Digest {
+        let buffers = [&self.values].into_iter().chain(&self.moments);
+        let digests: Vec<_> =
+            buffers.map(|buffer| Digest::of(bytemuck::cast_slice(buffer))).collect();
+        Digest::of_value(&(self.step, digests))
     }
 
     /// A checkpoint: the values under their own names, and each other buffer under a prefix. The

@@ -82,8 +82,7 @@ impl Trained {
 
     /// Writes a bundle that needs no other file into an empty folder, or completes one.
     pub async fn export(mut self, folder: &Folder) -> anyhow::Result<Bundle> {
-        let file_name = |member: &Member| format!("fold-{}.safetensors", member.fold);
-        let own: Vec<_> = self.bundle.members.iter().map(file_name).collect();
+        let own: Vec<_> = self.bundle.members.iter().map(Member::file_name).collect();
         if let Some(other) =
             folder.list("").await?.iter().find(|name| !is_hidden(name) && !own.contains(name))
         {

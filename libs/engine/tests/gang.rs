@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use burn::tensor::activation::log_softmax;
 use burn::tensor::{Device, Int, Tensor, TensorData};
-use willis_collective::{Alone, Collective, Membership, Ring, share};
+use willis_collective::{Alone, Collective, Membership, Ring, Wire, share};
 use willis_dataset::Sample;
 use willis_dataset::slices::Plane;
-use willis_engine::{Compute, Network, Role, State, StepError, Trainer};
+use willis_engine::{Compute, Network, Role, Share, State, StepError, Trainer};
 use willis_imaging::Labelling;
 use willis_kernels::Kernels;
 use willis_models::Pass;
@@ -29,20 +29,19 @@ fn network() -> Arc<Network> {
     Arc::new(Network::new(settings().network(CLASSES)))
 }
 
-fn role(settings: &Settings, first_slot: usize) -> Role {
+fn role(settings: &Settings) -> Role {
     Role {
         settings: settings.clone(),
         labelling: Labelling::numbered(&["a", "b"]),
         steps: 10,
         key: Key::new(2),
-        first_slot,
     }
 }
 
-fn trainer(settings: &Settings, first_slot: usize) -> Trainer {
+fn trainer(settings: &Settings) -> Trainer {
     let network = Arc::new(Network::new(settings.network(CLASSES)));
     let state = State::initial(&network, settings.optimiser, 1);
-    Trainer::new(Compute::cpu(), network, role(settings, first_slot), state)
+    Trainer::new(Compute::cpu(), network, role(settings), state)
 }
 
 /// Only the first two samples hold lesions, so some members see none.
@@ -61,17 +60,22 @@ fn batch(settings: &Settings) -> Vec<Sample> {
 fn in_gang<T: Send>(
     settings: &Settings,
     size: usize,
-    work: impl Fn(Trainer, &[Sample], &mut dyn Collective) -> T + Sync,
+    work: impl Fn(Trainer, Share, &mut dyn Collective) -> T + Sync,
 ) -> Vec<T> {
     let listeners: Vec<_> = (0..size).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
-    let peers: Vec<_> = listeners.iter().map(|listener| listener.local_addr().unwrap()).collect();
+    let peers: Vec<_> =
+        listeners.iter().map(|listener| listener.local_addr().unwrap().to_string()).collect();
     let member = |rank: usize| {
         let membership = Membership { rank, peers: peers.clone(), secret: "secret".into() };
-        let mut ring = Ring::form(&listeners[rank], &membership, Arc::default()).unwrap();
+        let mut ring = Ring::form(&listeners[rank], &membership, Default::default()).unwrap();
         let (group, batch) = (settings.slot_group(), settings.batch);
         let groups = share(batch.div_ceil(group), size, rank);
         let slots = groups.start * group..batch.min(groups.end * group);
-        work(trainer(settings, slots.start), &self::batch(settings)[slots], &mut ring)
+        work(
+            trainer(settings),
+            Share::new(&self::batch(settings)[slots.clone()], slots.start),
+            &mut ring,
+        )
     };
     std::thread::scope(|scope| {
         let members: Vec<_> = (0..size).map(|rank| scope.spawn(move || member(rank))).collect();
@@ -112,8 +116,8 @@ fn the_summed_gradient_is_the_plain_whole_batch_gradient() {
     let (loss, gradient) = plain_loss_and_gradient();
     let norm = distance(&gradient, &vec![0.0; gradient.len()]);
     for size in 1..=3 {
-        let members = in_gang(&settings(), size, |trainer, samples, gang| {
-            trainer.differentiate(samples, gang).unwrap()
+        let members = in_gang(&settings(), size, |trainer, share, gang| {
+            trainer.differentiate(share, gang).unwrap()
         });
         assert!(members.iter().all(|member| member.gradient == members[0].gradient));
         assert!((members[0].loss - loss).abs() < 1e-6, "{size} members");
@@ -126,9 +130,9 @@ fn the_summed_gradient_is_the_plain_whole_batch_gradient() {
 fn clipping_limits_the_first_update() {
     let settings =
         Settings { clip_norm: 0.01, weight_decay: 0.0, learning_rate: 10.0, ..settings() };
-    let moved = in_gang(&settings, 2, |mut trainer, samples, gang| {
+    let moved = in_gang(&settings, 2, |mut trainer, share, gang| {
         let before = trainer.values().unwrap();
-        trainer.step(samples, gang).unwrap();
+        trainer.step(share, gang).unwrap();
         distance(&trainer.values().unwrap(), &before)
     });
     assert_eq!(moved[0], moved[1]);
@@ -139,14 +143,14 @@ fn clipping_limits_the_first_update() {
 fn a_checkpoint_holds_all_that_the_next_step_needs() {
     for optimiser in [Optimiser::Sgd, Optimiser::Nesterov, Optimiser::AdamW] {
         let settings = Settings { optimiser, ..settings() };
-        let mut unbroken = trainer(&settings, 0);
-        unbroken.step(&batch(&settings), &mut Alone).unwrap();
+        let mut unbroken = trainer(&settings);
+        unbroken.step(Share::new(&batch(&settings), 0), &mut Alone).unwrap();
         unbroken.keep_if_best(0.1 + 0.2).unwrap();
         let file = unbroken.state().unwrap().encode(&network());
         let state = State::decode(&network(), optimiser, 1, &file).unwrap();
-        let mut resumed = Trainer::new(Compute::cpu(), network(), role(&settings, 0), state);
+        let mut resumed = Trainer::new(Compute::cpu(), network(), role(&settings), state);
         for trainer in [&mut unbroken, &mut resumed] {
-            trainer.step(&batch(&settings), &mut Alone).unwrap();
+            trainer.step(Share::new(&batch(&settings), 0), &mut Alone).unwrap();
         }
         assert!(resumed.state().unwrap() == unbroken.state().unwrap(), "{optimiser:?}");
     }
@@ -154,13 +158,16 @@ fn a_checkpoint_holds_all_that_the_next_step_needs() {
 
 #[test]
 fn one_bad_sample_stops_every_member_before_the_update() {
-    let outcomes = in_gang(&settings(), 2, |mut trainer, samples, gang| {
-        let mut samples = samples.to_vec();
+    let outcomes = in_gang(&settings(), 2, |mut trainer, share, gang| {
+        let mut samples = share.samples.to_vec();
         let before = trainer.state().unwrap();
         if samples.len() == 2 {
             samples[0].image[0] = f32::NAN;
         }
-        let refused = matches!(trainer.step(&samples, gang), Err(StepError::NotFinite(_)));
+        let refused = matches!(
+            trainer.step(Share { samples: &samples, ..share }, gang),
+            Err(StepError::NotFinite(_))
+        );
         refused && trainer.state().unwrap() == before
     });
     assert_eq!(outcomes, [true; 2]);
@@ -168,13 +175,13 @@ fn one_bad_sample_stops_every_member_before_the_update() {
 
 #[test]
 fn the_best_validation_wins_and_ties_go_to_the_earlier() {
-    let (mut trainer, mut values) = (trainer(&settings(), 0), Vec::new());
+    let (mut trainer, mut values) = (trainer(&settings()), Vec::new());
     for score in [0.5, 0.7, 0.7, 0.6] {
-        trainer.step(&batch(&settings()), &mut Alone).unwrap();
+        trainer.step(Share::new(&batch(&settings()), 0), &mut Alone).unwrap();
         trainer.keep_if_best(score).unwrap();
         values.push(trainer.values().unwrap());
     }
-    assert!(trainer.finish().unwrap() == (2, values.swap_remove(1)));
+    assert!(trainer.outcome().unwrap() == (2, values.swap_remove(1)));
 }
 
 #[test]
@@ -201,22 +208,68 @@ fn dropout_and_batch_norm_do_not_depend_on_the_division() {
             norm_group: defaults.norm_group.map(|_| 2),
             ..defaults
         };
-        let [alone, divided] = [1, 3].map(|size| {
-            in_gang(&settings, size, |trainer, samples, gang| {
-                trainer.differentiate(samples, gang).unwrap()
-            })
-            .remove(0)
-        });
+        // Members, and the groups in a piece.
+        let [alone, others @ ..] =
+            [(1, BATCH), (3, BATCH), (1, 1), (2, 1)].map(|(size, groups)| {
+                in_gang(&settings, size, |trainer, share, gang| {
+                    trainer
+                        .differentiate(
+                            Share { piece: groups * settings.slot_group(), ..share },
+                            gang,
+                        )
+                        .unwrap()
+                })
+                .remove(0)
+            });
         assert_eq!(alone.statistics.is_empty(), settings.norm_group.is_none());
-        assert!((alone.loss - divided.loss).abs() < 1e-6, "{architecture}");
-        for (found, expected) in
-            [(divided.gradient, alone.gradient), (divided.statistics, alone.statistics)]
-        {
-            let (error, norm) =
-                (distance(&found, &expected), distance(&expected, &vec![0.0; expected.len()]));
-            assert!(error <= 1e-5 * norm, "{architecture}: error {error} of {norm}");
+        for divided in others {
+            assert!((alone.loss - divided.loss).abs() < 1e-6, "{architecture}");
+            for (found, expected) in
+                [(divided.gradient, &alone.gradient), (divided.statistics, &alone.statistics)]
+            {
+                let (error, norm) =
+                    (distance(&found, expected), distance(expected, &vec![0.0; expected.len()]));
+                assert!(error <= 1e-5 * norm, "{architecture}: error {error} of {norm}");
+            }
         }
     }
+}
+
+#[test]
+fn a_gradient_of_many_buckets_is_summed_whole_on_either_wire() {
+    let settings = Settings { width: 48, size: vec![32, 32], ..settings() };
+    let gradients = |size, wire| {
+        in_gang(&settings, size, |trainer, share, gang| {
+            trainer.differentiate(Share { wire, ..share }, gang).unwrap().gradient
+        })
+    };
+    let alone = gradients(1, Wire::F32).remove(0);
+    assert!(alone.len() > 2 << 20);
+    for (wire, errors) in [(Wire::F32, 0.0..1e-5), (Wire::Bf16, 1e-4..1e-2)] {
+        let members = gradients(3, wire);
+        assert!(members.iter().all(|member| member == &members[0]));
+        let error = distance(&members[0], &alone) / distance(&alone, &vec![0.0; alone.len()]);
+        assert!(errors.contains(&error), "{wire:?}: {error}");
+    }
+}
+
+#[test]
+fn a_newcomer_gets_the_whole_state() {
+    let settings = Settings { optimiser: Optimiser::AdamW, ..settings() };
+    let states = in_gang(&settings, 3, |mut trainer, share, gang| {
+        trainer.step(share, gang).unwrap();
+        trainer.keep_if_best(0.3).unwrap();
+        trainer.step(share, gang).unwrap();
+        let (own, is_root) = (trainer.state().unwrap(), share.first_slot == 2);
+        let sent = State::from_member(
+            is_root.then(|| own.clone()),
+            1,
+            (&network(), Optimiser::AdamW),
+            gang,
+        );
+        sent.unwrap() == own
+    });
+    assert_eq!(states, [true; 3]);
 }
 
 #[test]
@@ -224,11 +277,13 @@ fn running_statistics_move_a_tenth_of_the_way_each_step() {
     let defaults =
         Recipe::Slices.defaults(Architecture::Lka, settings().channels, vec![Plane::Axial]);
     let settings = Settings { width: 12, size: vec![64, 64], batch: 2, ..defaults };
-    let mut trainer = trainer(&settings, 0);
-    let (before, found) =
-        (trainer.values().unwrap(), trainer.differentiate(&batch(&settings), &mut Alone).unwrap());
+    let mut trainer = trainer(&settings);
+    let (before, found) = (
+        trainer.values().unwrap(),
+        trainer.differentiate(Share::new(&batch(&settings), 0), &mut Alone).unwrap(),
+    );
     assert!(trainer.values().unwrap() == before);
-    trainer.step(&batch(&settings), &mut Alone).unwrap();
+    trainer.step(Share::new(&batch(&settings), 0), &mut Alone).unwrap();
     let learned = found.gradient.len();
     let expected: Vec<_> = before[learned..]
         .iter()

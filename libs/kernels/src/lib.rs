@@ -14,6 +14,7 @@ use std::sync::Arc;
 use burn::tensor::{Device, Tensor};
 use pulp::Arch;
 
+pub use self::cpu::extension::{Values, tap};
 pub use self::rearrangement::{Rearrangement, points};
 pub use self::update::{Rule, Update};
 pub use self::window::Window;

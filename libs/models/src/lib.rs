@@ -21,7 +21,7 @@ use willis_study::NetworkSpec;
 
 pub use self::foreign::NnunetCheckpoint;
 pub use self::parameters::Parameters;
-pub use self::pass::{Pass, Training};
+pub use self::pass::{Arrivals, Pass, Training};
 use self::scope::Scope;
 
 /// An output of a network that is trained.

@@ -2,9 +2,11 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::mpsc::{Receiver, Sender, channel};
 
 use burn::tensor::Tensor;
-use willis_kernels::{Kernels, Map};
+use willis_kernels::{Kernels, Map, Values, tap};
 use willis_random::Key;
 
 use crate::Parameters;
@@ -21,11 +23,46 @@ pub struct Training {
     pub norm_group: usize,
 }
 
+/// A part of a training pass's gradient, to be added at this offset of the buffer.
+pub type Part = (usize, Values);
+
+/// The gradient of a pass that hands it over part by part, while its backward pass runs.
+pub struct Arrivals {
+    /// Where in the buffer a part is due, in the order of the forward pass. A parameter that is used
+    /// twice has two parts; a part that the loss does not depend on never comes.
+    pub expected: Vec<Range<usize>>,
+    parts: Receiver<Option<Part>>,
+}
+
+impl Arrivals {
+    /// Ends with the backward pass.
+    pub fn into_parts(self) -> impl Iterator<Item = Part> {
+        self.parts.into_iter().map_while(|part| part).fuse()
+    }
+}
+
+/// Ends the parts when it is dropped, as Burn may keep a tap that never had its turn.
+struct Finish(Sender<Option<Part>>);
+
+impl Drop for Finish {
+    fn drop(&mut self) {
+        let _ = self.0.send(None);
+    }
+}
+
+struct Taps {
+    sender: Sender<Option<Part>>,
+    arrivals: RefCell<Arrivals>,
+}
+
 /// What a network computes with. A pass changes no state.
 pub struct Pass {
     /// One flat tensor per parameter. A training pass has none for the running statistics.
     values: Vec<(Kind, Option<Tensor<1>>)>,
+    places: Vec<Range<usize>>,
     tracked: bool,
+    taps: Option<Taps>,
+    after_layer: Option<Box<dyn Fn()>>,
     pub(crate) kernels: Kernels,
     pub(crate) training: Option<Training>,
     /// What the batch norms found, by the parameter that it updates.
@@ -37,7 +74,7 @@ impl Pass {
     /// With running statistics and without dropout. `values` is the whole buffer, on a device
     /// without autodiff.
     pub fn evaluation(parameters: &Parameters, values: &Tensor<1>, kernels: Kernels) -> Self {
-        let part = |place: &std::ops::Range<usize>| {
+        let part = |place: &Range<usize>| {
             (place.end <= values.dims()[0]).then(|| values.clone().slice(place.clone()))
         };
         Self {
@@ -46,7 +83,10 @@ impl Pass {
                 .iter()
                 .map(|entry| (entry.kind, part(&entry.place)))
                 .collect(),
+            places: parameters.entries().iter().map(|entry| entry.place.clone()).collect(),
             tracked: false,
+            taps: None,
+            after_layer: None,
             kernels,
             training: None,
             observed: RefCell::default(),
@@ -72,6 +112,33 @@ impl Pass {
             *value = value.take().map(|value| value.autodiff().require_grad());
         }
         Self { tracked: true, ..self }
+    }
+
+    /// For [`Self::backward_in_parts`], which only the CPU has.
+    #[must_use]
+    pub fn tapped(self) -> Self {
+        let (sender, parts) = channel();
+        let arrivals = Arrivals { expected: Vec::new(), parts }.into();
+        Self { taps: Some(Taps { sender, arrivals }), ..self }
+    }
+
+    /// Calls `check` after every layer.
+    #[must_use]
+    pub fn checked(self, check: impl Fn() + 'static) -> Self {
+        Self { after_layer: Some(Box::new(check)), ..self }
+    }
+
+    /// What [`Self::gradient`] would return, and the backward pass that makes it arrive.
+    pub fn backward_in_parts(self, loss: Tensor<1>) -> (Arrivals, impl FnOnce()) {
+        let Taps { sender, arrivals } = self.taps.expect("the pass is tapped");
+        let mut arrivals = arrivals.into_inner();
+        for (statistic, sum) in self.observed.into_inner() {
+            let place = &self.places[statistic];
+            arrivals.expected.push(place.clone());
+            sender.send(Some((place.start, Values::read(sum)))).ok();
+        }
+        let finish = Finish(sender);
+        (arrivals, move || drop((loss.backward(), finish)))
     }
 
     /// The gradient of a loss that was computed in this pass. After a training pass, the batch
@@ -104,6 +171,7 @@ impl Pass {
     }
 
     pub(crate) fn show(&self, layer: &str, output: Map) -> Map {
+        self.after_layer.iter().for_each(|check| check());
         if let Some(kept) = self.watched.borrow_mut().get_mut(layer) {
             *kept = Some(output.clone().without_autodiff());
         }
@@ -115,8 +183,16 @@ impl Pass {
         if self.tracked { usize::MAX } else { 1 }
     }
 
-    pub(crate) fn get(&self, param: Param) -> Tensor<1> {
-        self.values[param.0].1.clone().expect("the buffer holds this parameter")
+    /// A parameter, for use on `input`.
+    pub(crate) fn get<const D: usize>(&self, param: Param, input: &Tensor<D>) -> Tensor<1> {
+        let values = self.values[param.0].1.clone().expect("the buffer holds this parameter");
+        let Some(Taps { sender, arrivals }) = &self.taps else { return values };
+        let (sender, place) = (sender.clone(), self.places[param.0].clone());
+        arrivals.borrow_mut().expected.push(place.clone());
+        // Nobody receives once the gang has fallen apart.
+        tap(values, input.clone().into_dispatch(), move |gradient| {
+            drop(sender.send(Some((place.start, gradient))))
+        })
     }
 
     pub(crate) fn observe(&self, statistic: Param, sum: Tensor<1>) {

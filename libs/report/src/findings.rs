@@ -6,10 +6,7 @@ use serde::{Deserialize, Serialize};
 use willis_imaging::{Connectivity, Label};
 use willis_scoring::CaseScores;
 
-use crate::Picture;
-
-/// The points of a loss curve.
-const CURVE_POINTS: u64 = 200;
+use crate::{History, Picture};
 
 /// What a study measured.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -64,42 +61,6 @@ pub struct Run {
     pub seed: u64,
     pub steps: u64,
     pub history: History,
-}
-
-/// How a run went, over all its gangs.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct History {
-    /// For equal stretches of its steps: the sum of the losses, and their number.
-    losses: Vec<(f64, u64)>,
-    /// What its last gang computed on.
-    pub device: String,
-    /// The time that it took, times its workers.
-    pub device_seconds: f64,
-    /// The most that one worker held.
-    pub peak_memory_mib: u64,
-}
-
-impl History {
-    /// Takes the loss of a step, counted from 1, of a run of `steps`.
-    pub fn record(&mut self, step: u64, steps: u64, loss: f64) {
-        let points = CURVE_POINTS.min(steps);
-        self.losses.resize(points as usize, (0.0, 0));
-        let (sum, count) = &mut self.losses[((step - 1) * points / steps) as usize];
-        (*sum, *count) = (*sum + loss, *count + 1);
-    }
-
-    /// Takes a worker's peak.
-    pub fn observe_memory(&mut self, peak_mib: u64) {
-        self.peak_memory_mib = self.peak_memory_mib.max(peak_mib);
-    }
-
-    /// The share of the run that was done, and the mean loss there.
-    pub(crate) fn curve(&self) -> impl Iterator<Item = [f64; 2]> {
-        let recorded = (1..).zip(&self.losses).filter(|(_, (_, count))| *count > 0);
-        recorded.map(|(end, (sum, count))| {
-            [f64::from(end) / self.losses.len() as f64, sum / *count as f64]
-        })
-    }
 }
 
 /// Every model on the same cases.

@@ -6,6 +6,7 @@
 mod breakdown;
 mod comparison;
 mod findings;
+mod history;
 mod html;
 mod latex;
 mod picture;
@@ -15,9 +16,8 @@ mod sheets;
 mod tables;
 
 pub use self::comparison::Comparison;
-pub use self::findings::{
-    Evaluation, Findings, History, Role, Row, Run, ScoredCase, TrainedModel, Trial,
-};
+pub use self::findings::{Evaluation, Findings, Role, Row, Run, ScoredCase, TrainedModel, Trial};
+pub use self::history::{History, Stretch};
 pub use self::picture::{Picture, Volume};
 pub use self::sheets::Sheet;
 pub use self::tables::Table;

@@ -7,7 +7,7 @@ use willis_scoring::statistics::Verdict;
 
 use crate::comparison::{Comparison, DICE_VARIANTS, LabelResults, Paired, RowResults};
 use crate::tables::{interval, p_value, signed};
-use crate::{Evaluation, Findings, Role, TrainedModel};
+use crate::{Evaluation, Findings, Role, Stretch, TrainedModel};
 
 /// Budgets within this factor count as equal: an epoch of slices differs from fold to fold.
 const SAME_BUDGET: f64 = 1.05;
@@ -17,6 +17,10 @@ fn list<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> Str
 }
 
 impl TrainedModel {
+    pub(crate) fn stretches(&self) -> impl Iterator<Item = &Stretch> {
+        self.runs.iter().flat_map(|run| &run.history.stretches)
+    }
+
     /// The mean over its runs.
     pub(crate) fn steps(&self) -> u64 {
         self.runs.iter().map(|run| run.steps).sum::<u64>() / self.runs.len() as u64
@@ -40,6 +44,9 @@ impl TrainedModel {
         if !self.departures.is_empty() {
             let departures = self.departures.iter().map(|(key, value)| format!("{key} = {value}"));
             text += &format!("; it departs from the recipe in {}", list(departures, ", "));
+        }
+        if self.stretches().any(|own| own.is_rounded) {
+            text += "; gradients were rounded to bf16 between workers";
         }
         if self.is_post_processed {
             text += "; small components were removed by rules that its other folds chose";
@@ -108,11 +115,31 @@ pub(crate) fn unequal_terms(findings: &Findings) -> Vec<String> {
             if own.is_pretrained { "pretrained" } else { "random weights" }.into()
         }),
         differ("input", |own| list(&own.channels, "+")),
+        mixed_builds(models),
     ];
     let unknown = externals(findings).into_iter().map(|name| {
         format!("{name} was trained elsewhere: its budget, and whether it had seen these cases, are not known here.")
     });
     notes.into_iter().flatten().chain(unknown).collect()
+}
+
+fn mixed_builds(models: &[TrainedModel]) -> Option<String> {
+    const MOST_NAMED: usize = 5;
+    let mut runs: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+    for (model, run) in
+        models.iter().flat_map(|model| model.runs.iter().map(move |run| (model, run)))
+    {
+        for stretch in &run.history.stretches {
+            let name = format!("{} fold {} seed {}", model.name, run.fold, run.seed);
+            runs.entry(&stretch.build).or_default().insert(name);
+        }
+    }
+    let each = runs.iter().map(|(build, names)| match names.len() {
+        ..=MOST_NAMED => format!("{build} for {}", list(names, ", ")),
+        count => format!("{build} for {count} runs"),
+    });
+    (runs.len() > 1)
+        .then(|| format!("Different builds of Willis trained the runs: {}.", list(each, "; ")))
 }
 
 /// Where the ways of averaging Dice disagree, or flatter an empty prediction, which is the last row.

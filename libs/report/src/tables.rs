@@ -290,7 +290,7 @@ impl Findings {
         let row = |model: &TrainedModel| {
             let histories = || model.runs.iter().map(|run| &run.history);
             let devices: std::collections::BTreeSet<_> =
-                histories().map(|own| &*own.device).collect();
+                model.stretches().flat_map(|own| &own.devices).map(String::as_str).collect();
             let hours = histories().map(|own| own.device_seconds).sum::<f64>() / 3600.0;
             let peak = histories().map(|own| own.peak_memory_mib).max().unwrap_or(0);
             let words = [

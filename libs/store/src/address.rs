@@ -14,13 +14,13 @@ use object_store::{ClientConfigKey, ObjectStore, RetryConfig};
 const TIMEOUTS: [(ClientConfigKey, &str); 2] =
     [(ClientConfigKey::Timeout, "2h"), (ClientConfigKey::ReadTimeout, "5m")];
 
-/// An address as typed in a file in `base`: URLs and absolute paths stay, `~` is the home folder,
+/// An address as typed in a file in `base`: URLs and absolute paths stay, `~` is `home`,
 /// and other paths start at `base`.
-pub fn resolve_address(address: &str, base: &Path) -> String {
+pub fn resolve_address(address: &str, base: &Path, home: Option<&Path>) -> String {
     if address.contains("://") {
         return address.into();
     }
-    let path = match (Path::new(address).strip_prefix("~"), std::env::home_dir()) {
+    let path = match (Path::new(address).strip_prefix("~"), home) {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => base.join(address),
     };

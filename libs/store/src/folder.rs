@@ -3,14 +3,18 @@
 use std::fmt;
 use std::io::ErrorKind;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 
 use crate::address::connect;
-use crate::{Error, Result};
+use crate::outage::{diagnose, persist};
+use crate::{Error, Result, Roots};
+
+const DELETIONS_AT_ONCE: usize = 16;
 
 /// A local folder, or a prefix in a bucket. Names within it are separated by `/`.
 #[derive(Clone)]
@@ -18,6 +22,18 @@ pub struct Folder {
     client: Arc<dyn ObjectStore>,
     origin: String,
     prefix: Path,
+    roots: Roots,
+}
+
+/// A file in a listing.
+#[derive(Clone, Debug)]
+pub struct Listed {
+    /// Relative to the folder.
+    pub name: String,
+    /// Its size.
+    pub bytes: u64,
+    /// When it was written.
+    pub modified: SystemTime,
 }
 
 /// The outcome of a create-only write.
@@ -40,7 +56,12 @@ impl Folder {
             client: connection.client,
             origin: connection.origin,
             prefix: Path::parse(connection.key).map_err(|error| invalid(error.to_string()))?,
+            roots: Roots::default(),
         })
+    }
+
+    pub(crate) fn confined_to(self, roots: Roots) -> Self {
+        Self { roots, ..self }
     }
 
     /// The absolute path or URL of a name in this folder.
@@ -51,51 +72,97 @@ impl Folder {
     /// A whole file.
     pub async fn read(&self, name: &str) -> Result<Bytes> {
         let path = self.path(name)?;
-        let bytes = async { self.client.get(&path).await?.bytes().await };
-        bytes.await.map_err(|error| match error {
-            object_store::Error::NotFound { .. } => Error::NotFound(self.address(name)),
-            error => self.failure("read", name, &error),
+        if self.is_local() {
+            self.roots.check_path(self.address(name).as_ref())?;
+        }
+        persist(|| async {
+            let bytes = async { self.client.get(&path).await?.bytes().await };
+            bytes.await.map_err(|error| match error {
+                object_store::Error::NotFound { .. } => Error::NotFound(self.address(name)),
+                error => self.failure("read", name, &error),
+            })
         })
+        .await
     }
 
-    /// Writes a file atomically and durably, unless the name is taken.
+    /// Writes a file atomically and durably, unless the name is taken. It may have been taken by
+    /// this very call, if an answer was lost and the request repeated.
     pub async fn create(&self, name: &str, bytes: Bytes) -> Result<Created> {
         let path = self.path(name)?;
-        match self.client.put_opts(&path, bytes.into(), PutMode::Create.into()).await {
-            Ok(_) => Ok(Created::Now),
-            Err(object_store::Error::AlreadyExists { .. }) => Ok(Created::Earlier),
-            Err(error) => Err(self.failure("write", name, &error)),
-        }
+        persist(|| async {
+            match self.client.put_opts(&path, bytes.clone().into(), PutMode::Create.into()).await {
+                Ok(_) => Ok(Created::Now),
+                Err(object_store::Error::AlreadyExists { .. }) => Ok(Created::Earlier),
+                Err(error) => Err(self.failure("write", name, &error)),
+            }
+        })
+        .await
     }
 
     /// The names of all files at any depth below `subfolder` (`""` for all), sorted, and relative
     /// to this folder.
     pub async fn list(&self, subfolder: &str) -> Result<Vec<String>> {
-        let (start, own_length) = (self.path(subfolder)?, self.prefix.as_ref().len());
-        let mut names: Vec<String> = if self.origin.is_empty() {
-            let root = format!("/{}", self.prefix);
-            let walking = tokio::task::spawn_blocking(move || walk(&root, &format!("/{start}")));
-            walking
-                .await
-                .expect("walking does not panic")
-                .map_err(|error| self.failure("list", subfolder, &error))?
-        } else {
-            let name = |file: ObjectMeta| {
-                file.location.as_ref()[own_length..].trim_start_matches('/').into()
+        Ok(self.list_files(subfolder).await?.into_iter().map(|file| file.name).collect())
+    }
+
+    /// The same, with their sizes and ages.
+    pub async fn list_files(&self, subfolder: &str) -> Result<Vec<Listed>> {
+        let start = self.path(subfolder)?;
+        let mut files = persist(|| async {
+            if self.is_local() {
+                let (folder, subfolder) = (self.clone(), subfolder.to_owned());
+                let walking = tokio::task::spawn_blocking(move || folder.walk(&subfolder));
+                return walking.await.expect("walking does not panic");
+            }
+            let listed = |file: ObjectMeta| Listed {
+                name: file.location.as_ref()[self.prefix.as_ref().len()..]
+                    .trim_start_matches('/')
+                    .into(),
+                bytes: file.size,
+                modified: file.last_modified.into(),
             };
-            let listing = self.client.list(Some(&start)).map_ok(name).try_collect().await;
-            listing.map_err(|error| self.failure("list", subfolder, &error))?
-        };
-        names.sort_unstable();
-        Ok(names)
+            let listing = self.client.list(Some(&start)).map_ok(listed).try_collect().await;
+            listing.map_err(|error| self.failure("list", subfolder, &error))
+        })
+        .await?;
+        files.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        Ok(files)
     }
 
     /// Removes a file, if it is there.
     pub async fn delete(&self, name: &str) -> Result<()> {
-        match self.client.delete(&self.path(name)?).await {
-            Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
-            Err(error) => Err(self.failure("delete", name, &error)),
+        let path = self.path(name)?;
+        persist(|| async {
+            match self.client.delete(&path).await {
+                Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
+                Err(error) => Err(self.failure("delete", name, &error)),
+            }
+        })
+        .await
+    }
+
+    /// Removes a subfolder, with what killed writers have left in it.
+    pub async fn delete_all(&self, subfolder: &str) -> Result<()> {
+        if !self.is_local() {
+            let names = futures::stream::iter(self.list(subfolder).await?).map(Ok);
+            let delete = |name: String| async move { self.delete(&name).await };
+            return names.try_for_each_concurrent(DELETIONS_AT_ONCE, delete).await;
         }
+        let path = format!("/{}", self.path(subfolder)?);
+        let removal = tokio::task::spawn_blocking(move || std::fs::remove_dir_all(path));
+        match removal.await.expect("removing does not panic") {
+            // The second comes of a writer that is still at work.
+            Err(error)
+                if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::DirectoryNotEmpty) =>
+            {
+                Err(self.failure("delete", subfolder, &error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn is_local(&self) -> bool {
+        self.origin.is_empty()
     }
 
     /// Parsing keeps names as they are, and refuses `..`.
@@ -106,58 +173,67 @@ impl Folder {
         })
     }
 
-    fn failure(&self, action: &'static str, name: &str, error: &dyn std::error::Error) -> Error {
-        // The client's message leaves out the deepest cause, such as "connection refused".
-        let mut reason = error.to_string();
-        let causes = std::iter::successors(Some(error), |e| e.source());
-        if let Some(cause) = causes.last().map(ToString::to_string)
-            && !reason.contains(&cause)
-        {
-            reason = format!("{reason}: {cause}");
+    fn failure(
+        &self,
+        action: &'static str,
+        name: &str,
+        error: &(dyn std::error::Error + 'static),
+    ) -> Error {
+        let (reason, may_pass) = diagnose(error, self.is_local());
+        Error::Access { action, address: self.address(name), reason, may_pass }
+    }
+
+    /// The files below a local folder. `object_store`'s own listing hides broken links, as a partly
+    /// fetched git-annex dataset has them, so that cases would vanish; and one name that it cannot
+    /// address, such as macOS's `Icon\r`, fails all of it.
+    fn walk(&self, subfolder: &str) -> Result<Vec<Listed>> {
+        let (root, mut files) = (format!("/{}", self.prefix), Vec::new());
+        let start = format!("/{}", self.path(subfolder)?);
+        for entry in walkdir::WalkDir::new(start).min_depth(1).follow_links(true) {
+            let path = match entry {
+                Ok(entry) if entry.file_type().is_dir() => {
+                    if entry.path_is_symlink() {
+                        self.roots.check_path(entry.path())?;
+                    }
+                    continue;
+                }
+                Ok(entry) => entry.into_path(),
+                Err(error) => match (error.io_error().map(std::io::Error::kind), error.path()) {
+                    (Some(ErrorKind::NotFound), Some(path)) if path.is_symlink() => path.into(),
+                    (Some(ErrorKind::NotFound), _) => continue,
+                    _ => return Err(self.failure("list", subfolder, &error)),
+                },
+            };
+            // `object_store` stages a write as `NAME#1`.
+            let is_staged = |name: &str| {
+                name.rsplit_once('#').is_some_and(|(_, end)| end.parse::<u64>().is_ok())
+            };
+            let name = path.strip_prefix(&root).ok().and_then(std::path::Path::to_str);
+            if let Some(name) = name.filter(|name| Path::parse(name).is_ok() && !is_staged(name)) {
+                let found =
+                    path.symlink_metadata().and_then(|own| Ok((own.len(), own.modified()?)));
+                let (bytes, modified) = found.unwrap_or((0, SystemTime::now()));
+                files.push(Listed { name: name.into(), bytes, modified });
+            }
         }
-        if reason.contains("URL scheme is not allowed") {
-            reason += "; for a server without TLS, set AWS_ALLOW_HTTP=true";
-        }
-        Error::Access { action, address: self.address(name), reason }
+        Ok(files)
     }
 }
 
 /// A whole file, by its own path or URL.
 pub async fn read_file(address: &str) -> Result<Bytes> {
-    let (folder, name) = folder_and_name(address)?;
-    folder.read(name).await
+    Roots::default().read_file(address).await
 }
 
 /// The folder of a file's path or URL, and its name there.
 pub fn folder_and_name(address: &str) -> Result<(Folder, &str)> {
-    let (folder, name) = address.rsplit_once('/').unwrap_or((".", address));
-    Ok((Folder::open(&format!("{folder}/"))?, name))
+    let (folder, name) = split_address(address);
+    Ok((Folder::open(&folder)?, name))
 }
 
-/// The files below a local folder. `object_store`'s own listing hides broken links, as a partly
-/// fetched git-annex dataset has them, so that cases would vanish; and one name that it cannot
-/// address, such as macOS's `Icon\r`, fails all of it.
-fn walk(root: &str, start: &str) -> std::result::Result<Vec<String>, walkdir::Error> {
-    let mut names = Vec::new();
-    for entry in walkdir::WalkDir::new(start).min_depth(1).follow_links(true) {
-        let path = match entry {
-            Ok(entry) if entry.file_type().is_dir() => continue,
-            Ok(entry) => entry.into_path(),
-            Err(error) => match (error.io_error().map(std::io::Error::kind), error.path()) {
-                (Some(ErrorKind::NotFound), Some(path)) if path.is_symlink() => path.into(),
-                (Some(ErrorKind::NotFound), _) => continue,
-                _ => return Err(error),
-            },
-        };
-        // `object_store` stages a write as `NAME#1`.
-        let is_staged =
-            |name: &str| name.rsplit_once('#').is_some_and(|(_, end)| end.parse::<u64>().is_ok());
-        let name = path.strip_prefix(root).ok().and_then(std::path::Path::to_str);
-        names.extend(
-            name.filter(|name| Path::parse(name).is_ok() && !is_staged(name)).map(String::from),
-        );
-    }
-    Ok(names)
+pub(crate) fn split_address(address: &str) -> (String, &str) {
+    let (folder, name) = address.rsplit_once('/').unwrap_or((".", address));
+    (format!("{folder}/"), name)
 }
 
 impl fmt::Display for Folder {

@@ -6,10 +6,14 @@
 mod address;
 mod folder;
 mod manifest;
+mod outage;
+mod roots;
 
 pub use self::address::resolve_address;
-pub use self::folder::{Created, Folder, folder_and_name, read_file};
-pub use self::manifest::{Digest, Object};
+pub use self::folder::{Created, Folder, Listed, folder_and_name, read_file};
+pub use self::manifest::{Digest, Object, encode_manifest};
+pub use self::outage::wait_out_outages;
+pub use self::roots::Roots;
 
 /// A failure to reach or trust stored data.
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +38,8 @@ pub enum Error {
         address: String,
         /// The service's own words.
         reason: String,
+        /// Whether it looks like an outage.
+        may_pass: bool,
     },
     /// The content is not what was written.
     #[error("{address} is damaged: {reason}")]

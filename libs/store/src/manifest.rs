@@ -14,7 +14,7 @@ use crate::{Created, Error, Folder, Result};
 const FORMAT_VERSION: u32 = 1;
 
 /// A BLAKE3 checksum in hexadecimal.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Digest(String);
 
 impl Digest {
@@ -32,12 +32,6 @@ impl Digest {
     async fn of_large(bytes: Bytes) -> Self {
         let hashing = tokio::task::spawn_blocking(move || Self::of(&bytes));
         hashing.await.expect("hashing does not panic")
-    }
-}
-
-impl From<String> for Digest {
-    fn from(hexadecimal: String) -> Self {
-        Self(hexadecimal)
     }
 }
 
@@ -63,6 +57,13 @@ struct Envelope {
     body: Value,
 }
 
+/// The file that [`Folder::commit`] writes.
+pub fn encode_manifest(manifest: &impl Serialize) -> Bytes {
+    let body = serde_json::to_value(manifest).expect("manifests serialise");
+    let envelope = Envelope { format: FORMAT_VERSION, digest: Digest::of_value(&body), body };
+    serde_json::to_vec_pretty(&envelope).expect("JSON values serialise").into()
+}
+
 impl Folder {
     /// Writes an object under a name that is free or already holds these bytes. The second
     /// happens when a request is retried after its answer was lost.
@@ -72,7 +73,12 @@ impl Folder {
             && self.read(name).await? != bytes
         {
             let reason = "a different file has that name".into();
-            return Err(Error::Access { action: "write", address: self.address(name), reason });
+            return Err(Error::Access {
+                action: "write",
+                address: self.address(name),
+                reason,
+                may_pass: false,
+            });
         }
         Ok(object)
     }
@@ -88,10 +94,7 @@ impl Folder {
 
     /// Writes a manifest, unless the name is taken. Of racing writers exactly one wins.
     pub async fn commit(&self, name: &str, manifest: &impl Serialize) -> Result<Created> {
-        let body = serde_json::to_value(manifest).expect("manifests serialise");
-        let envelope = Envelope { format: FORMAT_VERSION, digest: Digest::of_value(&body), body };
-        let text = serde_json::to_vec_pretty(&envelope).expect("JSON values serialise");
-        self.create(name, text.into()).await
+        self.create(name, encode_manifest(manifest)).await
     }
 
     /// Reads and verifies a manifest; `None` if it has not been committed.

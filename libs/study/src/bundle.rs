@@ -39,6 +39,13 @@ pub struct Training {
     pub pretrained: Option<Pretrained>,
 }
 
+impl Member {
+    /// That of its weights, in a bundle that needs no other file.
+    pub fn file_name(&self) -> String {
+        format!("fold-{}.safetensors", self.fold)
+    }
+}
+
 impl Bundle {
     /// The manifest's name in a bundle's own folder.
     pub const MANIFEST: &str = "bundle.json";

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, bail, ensure};
 use willis_dataset::split::{self, Fold, Volumes};
 use willis_dataset::{Dataset, Sites};
+use willis_store::Roots;
 
 use crate::Surveys;
 use crate::file::{Folds, Split};
@@ -37,6 +38,7 @@ impl Division {
         sites: &Sites,
         excluded: &BTreeSet<String>,
         unscored: BTreeSet<String>,
+        roots: &Roots,
     ) -> anyhow::Result<Self> {
         let is_stratified = keys.stratify.is_some();
         let is_silent = keys.folds.is_none()
@@ -72,7 +74,7 @@ impl Division {
                 ),
             ),
             (None, None, Some(address), None) => {
-                let json = willis_store::read_file(address).await?;
+                let json = roots.read_file(address).await?;
                 let folds = split::from_json(&json, &dataset.cases, excluded)
                     .with_context(|| address.clone())?;
                 (Method::Given(folds), "under a given split".into())

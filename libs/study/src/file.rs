@@ -1,14 +1,40 @@
 //! The study file, as written.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use willis_store::resolve_address;
 
 use crate::settings::Keys;
 
 const MAX_BYTES: u64 = 1 << 20;
+
+/// A study file's text, and what its paths mean.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    /// As written.
+    pub text: String,
+    /// Where relative paths start.
+    pub base: PathBuf,
+    /// What `~` stands for.
+    pub home: Option<PathBuf>,
+}
+
+impl Origin {
+    /// Reads a file of this user.
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        check_size(std::fs::metadata(path)?.len())?;
+        let text = std::fs::read_to_string(path).context("cannot read it as UTF-8 text")?;
+        let base = std::path::absolute(path)?.parent().unwrap_or(path).into();
+        Ok(Self { text, base, home: std::env::home_dir() })
+    }
+}
+
+fn check_size(bytes: u64) -> anyhow::Result<()> {
+    ensure!(bytes <= MAX_BYTES, "it has {bytes} bytes; a study file has at most {MAX_BYTES}");
+    Ok(())
+}
 
 /// A parsed study file. Unknown keys and wrong types are already refused.
 #[derive(Clone, Debug, Deserialize)]
@@ -73,16 +99,9 @@ pub(crate) struct Score {
 }
 
 impl StudyFile {
-    /// Reads a file. Relative paths in it start at its folder.
-    pub fn read(path: &Path) -> anyhow::Result<Self> {
-        let bytes = std::fs::metadata(path)?.len();
-        ensure!(bytes <= MAX_BYTES, "it has {bytes} bytes; a study file has at most {MAX_BYTES}");
-        let text = std::fs::read_to_string(path).context("cannot read it as UTF-8 text")?;
-        Self::parse(&text, path.parent().unwrap_or(path))
-    }
-
-    /// Parses a file's text. Relative paths in it start at `base`.
-    pub fn parse(text: &str, base: &Path) -> anyhow::Result<Self> {
+    /// Parses a study file's text.
+    pub fn parse(Origin { text, base, home }: &Origin) -> anyhow::Result<Self> {
+        check_size(text.len() as u64)?;
         let mut file: Self = toml::from_str(text)?;
         let tables = file.models.iter_mut().chain([&mut file.train]);
         let inits = tables
@@ -93,7 +112,7 @@ impl StudyFile {
             .chain(&mut file.data.test)
             .chain(&mut file.split.file)
         {
-            *address = resolve_address(address, base);
+            *address = resolve_address(address, base, home.as_deref());
         }
         Ok(file)
     }

@@ -1,7 +1,7 @@
 //! Work on single cases, which the coordinator deals to whichever worker is free.
 
 use serde::{Deserialize, Serialize};
-use willis_dataset::{CaseFiles, Preparation};
+use willis_dataset::{CaseFiles, Preparation, Prepared};
 
 /// The answer to each is a [`willis_dataset::Outcome`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -10,13 +10,24 @@ pub enum Job {
     Survey(CaseFiles),
     /// Yields a [`willis_dataset::Prepared`].
     Prepare(Preparation),
-    /// Stores a scan's mask without post-processing, and yields the [`willis_store::Object`].
+    /// Yields nothing but a file: the scan's mask, without post-processing.
     Predict {
         /// What to read. The mask is not.
         files: CaseFiles,
-        /// The path or URL of the bundle's manifest.
+        /// The name of the bundle's manifest in the store.
         bundle: String,
-        /// The mask's name in the store.
-        name: String,
+        /// Saves preprocessing the scan again.
+        prepared: Option<Prepared>,
     },
+}
+
+impl Job {
+    /// The files of its case.
+    pub fn files(&self) -> &CaseFiles {
+        match self {
+            Self::Survey(files)
+            | Self::Predict { files, .. }
+            | Self::Prepare(Preparation { files, .. }) => files,
+        }
+    }
 }

@@ -13,6 +13,7 @@ mod file;
 mod fit;
 mod job;
 mod model;
+mod needs;
 mod pipeline;
 pub mod plan;
 mod recipe;
@@ -27,16 +28,17 @@ mod unet;
 pub use self::architecture::{Architecture, NetworkSpec, PatchMerging, Traits};
 pub use self::bundle::{Bundle, Member, Training};
 pub use self::external::External;
-pub use self::file::StudyFile;
+pub use self::file::{Origin, StudyFile};
 pub use self::job::Job;
 pub use self::model::{Departure, Matched, Model, Part, Pretrained};
+pub use self::needs::{DeviceKind, Needs};
 pub use self::pipeline::{Inference, Pipeline};
 pub use self::recipe::Recipe;
-pub use self::run::{PreparedCase, RunId, RunSpec};
+pub use self::run::{PreparedCase, RunHome, RunId, RunSpec};
 pub use self::samples::{Budget, Samples};
 pub use self::settings::{
     Length, Optimiser, PatchSettings, Precision, Sampling, Schedule, Settings, SliceSettings,
 };
 pub use self::settle::{PlannedRun, Settled, Surveys, SurveysByChannels};
-pub use self::study::Study;
+pub use self::study::{Study, check_name};
 pub use self::unet::{Encoder, UnetStage};

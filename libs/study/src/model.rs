@@ -10,7 +10,7 @@ use willis_store::Digest;
 use crate::checks::is_set;
 use crate::settings::Keys;
 use crate::study::check_name;
-use crate::{Recipe, Sampling, Settings};
+use crate::{Needs, Recipe, Sampling, Settings};
 
 const DEFAULT_SEED: u64 = 1;
 
@@ -29,6 +29,9 @@ pub struct Model {
     pub seeds: Vec<u64>,
     /// Steps between checkpoints; by default they follow the clock.
     pub checkpoint_every: Option<u64>,
+    /// What its runs ask of the cluster.
+    #[serde(skip)]
+    pub needs: Needs,
     #[serde(skip)]
     pub(crate) wishes: Wishes,
 }
@@ -195,9 +198,10 @@ impl Model {
             digest: None,
             matched: Matched::default(),
         });
+        let needs = Needs::resolve(train, own)?;
         let departures = settings.departures_from(&wishes.defaults);
         Ok((
-            Self { name, settings, departures, pretrained, seeds, checkpoint_every, wishes },
+            Self { name, settings, departures, pretrained, seeds, checkpoint_every, needs, wishes },
             unused,
         ))
     }

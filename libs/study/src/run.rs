@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use willis_dataset::{CaseSummary, Placement};
 use willis_random::Key;
-use willis_store::{Digest, Object};
+use willis_store::{Digest, Folder, Object, Roots};
 
 use crate::{Pipeline, Pretrained, Settings};
 
@@ -47,9 +47,47 @@ pub struct PreparedCase {
     pub mask_digest: Digest,
 }
 
-/// All that decides a run's result. Nothing in it depends on who computes the run.
+/// A run's place in the store.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RunHome {
+    /// Its folder.
+    pub folder: String,
+    /// The name of the manifest that holds its study's identity, for as long as the study exists.
+    pub identity_name: String,
+    /// Tells the study from any that had its name before.
+    pub identity: String,
+}
+
+impl RunHome {
+    /// The folder of its checkpoints.
+    pub fn checkpoints(&self) -> String {
+        format!("{}/checkpoints", self.folder)
+    }
+
+    /// The manifest that ends its training.
+    pub fn trained_name(&self) -> String {
+        format!("{}/trained.json", self.folder)
+    }
+
+    /// Whether its study still exists.
+    pub async fn exists(&self, store: &Folder) -> willis_store::Result<bool> {
+        Ok(store.manifest::<String>(&self.identity_name).await?.as_ref() == Some(&self.identity))
+    }
+
+    /// Whether it exists, and its training has not ended.
+    pub async fn is_open(&self, store: &Folder) -> willis_store::Result<bool> {
+        Ok(self.exists(store).await?
+            && store.manifest::<serde::de::IgnoredAny>(&self.trained_name()).await?.is_none())
+    }
+}
+
+/// All that a gang needs to train a run. Nothing in it depends on who computes the run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunSpec {
+    /// Where its checkpoints and weights go.
+    pub home: RunHome,
+    /// Where its pretrained weights may lie.
+    pub roots: Roots,
     /// Which run.
     pub id: RunId,
     /// Its model's settings.
@@ -64,6 +102,4 @@ pub struct RunSpec {
     pub training: Vec<(String, PreparedCase)>,
     /// The cases that the best weights are chosen on, likewise. With none, the last are kept.
     pub selection: Vec<(String, PreparedCase)>,
-    /// The cases to predict for scoring, likewise.
-    pub scored: Vec<(String, PreparedCase)>,
 }

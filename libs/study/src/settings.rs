@@ -2,10 +2,12 @@
 
 use anyhow::bail;
 use serde::{Deserialize, Serialize};
+use willis_collective::Wire;
 use willis_dataset::patches::WindowStyle;
 use willis_dataset::slices::Plane;
 use willis_dataset::{Interpolation, Normalisation};
 
+use crate::needs::RequestedDevice;
 use crate::{Architecture, Encoder, NetworkSpec, Part, PatchMerging, Recipe};
 
 /// Declares each setting once: as a field where it is resolved, and as an optional one of [`Keys`].
@@ -65,6 +67,14 @@ macro_rules! settings {
             pub recipe: Option<Recipe>,
             pub seeds: Option<Vec<u64>>,
             pub checkpoint_every: Option<u64>,
+            pub priority: Option<i8>,
+            pub min_workers: Option<usize>,
+            pub max_workers: Option<usize>,
+            pub device: Option<RequestedDevice>,
+            pub gpu: Option<String>,
+            pub min_memory_gb: Option<f64>,
+            pub build: Option<String>,
+            pub wire: Option<Wire>,
             pub predictions: Option<String>,
             pub test_predictions: Option<String>,
             pub init: Option<String>,
@@ -242,6 +252,15 @@ pub enum Precision {
     F32,
 }
 
+impl Precision {
+    /// As in a study file.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum RequestedPrecision {
@@ -312,5 +331,10 @@ impl Settings {
     /// The consecutive slots that must stay with one worker.
     pub fn slot_group(&self) -> usize {
         self.norm_group.unwrap_or(1).min(self.batch)
+    }
+
+    /// The number of such groups, and so the most workers that a run can use.
+    pub fn slot_groups(&self) -> usize {
+        self.batch.div_ceil(self.slot_group())
     }
 }

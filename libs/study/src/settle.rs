@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use serde::Serialize;
 use willis_dataset::{Dataset, Survey, inspect};
 
@@ -62,6 +62,12 @@ impl Study {
             let known: Vec<_> = known.iter().map(|&id| &cases[id]).collect();
             let pipeline =
                 model.fit(&self.dataset, &known, cases).with_context(|| model.name.clone())?;
+            let (wanted, groups) = (model.needs.min_workers, model.settings.slot_groups());
+            ensure!(
+                wanted <= groups,
+                "{}: min_workers = {wanted}, but its batch can be divided among no more than {groups}",
+                model.name
+            );
             pipelines.insert(model.name.clone(), pipeline);
         }
         for (channels, cases) in data {

@@ -6,6 +6,7 @@ use anyhow::{Context, bail, ensure};
 use willis_dataset::split::Fold;
 use willis_dataset::{Dataset, Sites};
 use willis_imaging::Label;
+use willis_store::Roots;
 
 use crate::checks::is_set;
 use crate::division::Division;
@@ -20,6 +21,8 @@ const MAX_RUNS: usize = 10_000;
 pub struct Study {
     /// Names its folder in the store.
     pub name: String,
+    /// What it may read.
+    pub roots: Roots,
     /// Without the excluded cases.
     pub dataset: Dataset,
     /// The held-out cases that each model's folds are scored on together.
@@ -45,11 +48,11 @@ pub struct Study {
 
 impl Study {
     /// Lists the data, reads the split and checks every value.
-    pub async fn resolve(file: &StudyFile) -> anyhow::Result<Self> {
+    pub async fn resolve(file: &StudyFile, roots: &Roots) -> anyhow::Result<Self> {
         check_name(&file.name)?;
-        let mut dataset = Dataset::open(&file.data.path).await.context("[data] path")?;
+        let mut dataset = Dataset::open(&file.data.path, roots).await.context("[data] path")?;
         let mut test = match &file.data.test {
-            Some(address) => Some(Dataset::open(address).await.context("[data] test")?),
+            Some(address) => Some(Dataset::open(address, roots).await.context("[data] test")?),
             None => None,
         };
         let mut names = file.data.exclude.clone();
@@ -96,7 +99,7 @@ impl Study {
             None => Sites::new(),
         };
         let unscored = dataset.clone().exclude(&file.score.exclude).context("[score] exclude")?;
-        let division = Division::read(&file.split, &dataset, &sites, &excluded, unscored)
+        let division = Division::read(&file.split, &dataset, &sites, &excluded, unscored, roots)
             .await
             .context("[split]")?;
         let folds = division.folds(&dataset, None)?;
@@ -114,10 +117,16 @@ impl Study {
                 idle.name
             );
         }
+        let predictions =
+            externals.iter().flat_map(|own| [&own.predictions, &own.test_predictions]);
+        for address in predictions.flatten() {
+            roots.open(address).context("predictions")?;
+        }
         let runs = folds_to_run.len() * models.iter().map(|model| model.seeds.len()).sum::<usize>();
         ensure!(runs <= MAX_RUNS, "it has {runs} runs; the limit is {MAX_RUNS}");
         Ok(Self {
             name: file.name.clone(),
+            roots: roots.clone(),
             dataset,
             test,
             scored_labels,
@@ -246,7 +255,7 @@ fn check_test_set(test: &Dataset, dataset: &Dataset, models: &[Model]) -> anyhow
 }
 
 /// Names become folders and keys, so they keep to what every store takes.
-pub(crate) fn check_name(name: &str) -> anyhow::Result<()> {
+pub fn check_name(name: &str) -> anyhow::Result<()> {
     ensure!(
         name.len() <= MAX_NAME_LENGTH
             && name.starts_with(|c: char| c.is_ascii_alphanumeric())

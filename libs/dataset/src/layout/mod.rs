@@ -11,7 +11,7 @@ use std::str::FromStr;
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 use willis_imaging::{Connectivity, Labelling};
-use willis_store::Folder;
+use willis_store::{Folder, Roots};
 
 pub(crate) use self::nnunet::split_number;
 pub use self::nnunet::{Description, Reader};
@@ -129,10 +129,10 @@ pub fn is_hidden(name: &str) -> bool {
 impl Dataset {
     /// Lists a folder or bucket and recognises its layout. The `imagesTs` folder of an nnU-Net raw
     /// dataset stands for its test cases, whose masks are in `labelsTs`.
-    pub async fn open(address: &str) -> anyhow::Result<Self> {
-        let (folder, part) = match Folder::open(address)?.to_string().strip_suffix("/imagesTs") {
-            Some(parent) => (Folder::open(parent)?, TEST_PART),
-            None => (Folder::open(address)?, TRAINING_PART),
+    pub async fn open(address: &str, roots: &Roots) -> anyhow::Result<Self> {
+        let (folder, part) = match roots.open(address)?.to_string().strip_suffix("/imagesTs") {
+            Some(parent) => (roots.open(parent)?, TEST_PART),
+            None => (roots.open(address)?, TRAINING_PART),
         };
         let files = folder.list("").await?;
         ensure!(!files.is_empty(), "{folder} does not exist or holds no files");

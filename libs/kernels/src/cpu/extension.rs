@@ -81,6 +81,22 @@ where
     Tensor::from_dispatch(Dispatch::apply(a, b, c, d, operation))
 }
 
+/// The same values, whose gradient goes to `receive` and no further. The backward pass takes the
+/// deepest nodes first, so this one hangs below `beside` to have its turn with the layer there.
+pub fn tap(
+    values: Tensor<1>,
+    beside: DispatchTensor,
+    receive: impl FnOnce(Values) + Send + 'static,
+) -> Tensor<1> {
+    let pullback = move |gradient, _| {
+        receive(Values::of(gradient));
+        Vec::new()
+    };
+    let operation = Operation(Box::new(|[values, ..]| (values, Pullback(Box::new(pullback)))));
+    let [c, d] = [(); 2].map(|()| constant(vec![0.0]).into_dispatch());
+    Tensor::from_dispatch(Dispatch::apply(values.into_dispatch(), beside, c, d, operation))
+}
+
 /// A flat tensor that wants no gradient.
 pub fn constant(values: Vec<f32>) -> Tensor<1> {
     let len = values.len();

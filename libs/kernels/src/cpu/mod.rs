@@ -11,7 +11,7 @@ mod attention;
 mod conv;
 mod deformable;
 mod depthwise;
-mod extension;
+pub(crate) mod extension;
 mod gather;
 mod lanes;
 mod layer_norm;

@@ -52,8 +52,8 @@ impl Scope<'_> {
         Box::new(move |pass, x| {
             [0, 1, 2].map(|role| {
                 let part = |all: Tensor<1>| all.reshape([runs, 3, -1]).narrow(1, role, 1);
-                let weight = part(pass.get(weight)).reshape([channels, 1, 1, 1, channels]);
-                let bias = bias.map(|bias| part(pass.get(bias)).reshape([channels]));
+                let weight = part(pass.get(weight, &x)).reshape([channels, 1, 1, 1, channels]);
+                let bias = bias.map(|bias| part(pass.get(bias, &x)).reshape([channels]));
                 pass.kernels.conv(x.clone(), weight, bias, Window::new([1; 3], [0; 3]))
             })
         })

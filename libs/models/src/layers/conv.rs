@@ -107,13 +107,8 @@ impl Scope<'_> {
             self.weight_and_bias(&shape, (bias == Bias::Learned).then_some(outputs));
         let dims = [first[0], taps[0], taps[1], taps[2], first[1]];
         self.layer(move |pass, x| {
-            operation(
-                pass.kernels,
-                x,
-                pass.get(weight).reshape(dims),
-                bias.map(|bias| pass.get(bias)),
-                window,
-            )
+            let (weight, bias) = (pass.get(weight, &x), bias.map(|bias| pass.get(bias, &x)));
+            operation(pass.kernels, x, weight.reshape(dims), bias, window)
         })
     }
 
@@ -125,7 +120,7 @@ impl Scope<'_> {
             self.at("deform_conv").with(|fan| [Init::Uniform(fan.inward.sqrt().recip()), ZERO]);
         let (weight, _) = taps.weight_and_bias(&[channels, 1, rows, columns], None);
         self.layer(move |pass, x| {
-            let weight = pass.get(weight).reshape([channels, 1, rows, columns, 1]);
+            let weight = pass.get(weight, &x).reshape([channels, 1, rows, columns, 1]);
             pass.kernels.deformable_depthwise(x.clone(), offsets(pass, x), weight, window)
         })
     }

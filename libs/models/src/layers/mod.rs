@@ -70,6 +70,9 @@ impl Scope<'_> {
     /// Multiplies each channel by the parameter of this name.
     pub fn channel_scale(&self, name: &str, channels: usize, start: f32) -> Layer {
         let scale = self.parameter(name, &[channels], crate::init::Init::Constant(start));
-        Box::new(move |pass, x| x * pass.get(scale).unsqueeze())
+        Box::new(move |pass, x| {
+            let scale = pass.get(scale, &x);
+            x * scale.unsqueeze()
+        })
     }
 }

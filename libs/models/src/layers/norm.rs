@@ -22,9 +22,12 @@ impl Scope<'_> {
         let scale = self.parameter("weight", &[channels], ONE);
         let shift = (bias == Bias::Learned).then(|| self.parameter("bias", &[channels], ZERO));
         self.layer(move |pass, x| {
-            let shift = shift
-                .map_or_else(|| Tensor::zeros([channels], &x.device()), |shift| pass.get(shift));
-            pass.kernels.layer_norm(x, [pass.get(scale), shift], epsilon)
+            let shift = shift.map_or_else(
+                || Tensor::zeros([channels], &x.device()),
+                |shift| pass.get(shift, &x),
+            );
+            let scale = pass.get(scale, &x);
+            pass.kernels.layer_norm(x, [scale, shift], epsilon)
         })
     }
 
@@ -42,7 +45,8 @@ impl Scope<'_> {
 
     fn instance_norm_with(&self, affine: [Param; 2], slope: f32) -> Layer {
         self.layer(move |pass, x| {
-            pass.kernels.normalise(x, affine.map(|param| pass.get(param)), 1, slope).0
+            let affine = affine.map(|param| pass.get(param, &x));
+            pass.kernels.normalise(x, affine, 1, slope).0
         })
     }
 
@@ -55,9 +59,9 @@ impl Scope<'_> {
             self.statistic("running_var", channels, ONE),
         ];
         self.layer(move |pass, x| {
-            let [scale, shift] = affine.map(|param| pass.get(param));
+            let [scale, shift] = affine.map(|param| pass.get(param, &x));
             let Some(training) = pass.training else {
-                let [mean, variance] = running.map(|param| pass.get(param));
+                let [mean, variance] = running.map(|param| pass.get(param, &x));
                 let gain = scale / (variance + NORM_EPSILON).sqrt();
                 let y = x * gain.clone().unsqueeze() + (shift - mean * gain).unsqueeze();
                 return if slope == 1.0 { y } else { leaky_relu(y, slope.into()) };

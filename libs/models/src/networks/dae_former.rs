@@ -160,7 +160,7 @@ fn channel_attention(scope: &Scope, width: usize) -> Layer {
             map.reshape([dims[0] as isize, -1, HEADS as isize, features as isize]).swap_dims(1, 2)
         };
         let cosines = by_head(queries).swap_dims(2, 3).matmul(by_head(keys)) / lengths;
-        let scores = cosines * pass.get(temperature).reshape([1, HEADS, 1, 1]);
+        let scores = pass.get(temperature, &cosines).reshape([1, HEADS, 1, 1]) * cosines;
         let weights = pass
             .kernels
             .softmax(scores.flatten(0, 1))

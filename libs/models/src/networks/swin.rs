@@ -88,8 +88,8 @@ fn position_bias(scope: &Scope, heads: usize, tokens: usize) -> Layer {
         scope.parameter("relative_position_bias_table", &[side.pow(3), heads], Init::Normal(0.02));
     let pairs =
         relative_positions(&points([WINDOW; 3]).take(tokens).collect::<Vec<_>>(), [WINDOW; 3]);
-    Box::new(move |pass, _| {
-        pass.kernels.rearrange(pass.get(table).reshape([1, side, side, side, heads]), &pairs)
+    Box::new(move |pass, x| {
+        pass.kernels.rearrange(pass.get(table, &x).reshape([1, side, side, side, heads]), &pairs)
     })
 }
 

@@ -1,0 +1,66 @@
+//! The commands of a cluster: its coordinator, its workers and their users.
+
+mod arguments;
+mod client;
+mod describe;
+mod export;
+mod secret;
+mod studies;
+mod token;
+mod worker;
+
+use anyhow::Context;
+use futures::FutureExt;
+use tokio::sync::mpsc::Receiver;
+use willis_coordinator::ServiceOptions;
+use willis_proto::LogLine;
+use willis_store::{Folder, Roots};
+
+pub use self::arguments::{Command, Remote};
+pub use self::export::export;
+pub use self::worker::Machine;
+use crate::output::Output;
+use crate::progress::Display;
+
+pub async fn run(
+    command: Command,
+    output: Output,
+    display: Display,
+    logs: Receiver<LogLine>,
+) -> anyhow::Result<()> {
+    match command {
+        Command::Coordinator(arguments) => coordinate(arguments, logs).await,
+        Command::Worker(arguments) => worker::work(arguments, logs).await,
+        Command::Token(command) => token::run(command, output).await,
+        Command::Submit(arguments) => studies::submit(arguments, output, display).await,
+        Command::Status(arguments) => studies::status(arguments, output, display).await,
+        Command::Logs(arguments) => studies::logs(arguments, output).await,
+        Command::Cancel(arguments) => studies::cancel(arguments, output).await,
+        Command::Resume(arguments) => studies::resume(arguments, output).await,
+        Command::Delete(arguments) => studies::delete(arguments, output).await,
+        Command::Gc(arguments) => studies::collect_garbage(arguments, output).await,
+        Command::Drain(arguments) => worker::drain(arguments, output).await,
+        Command::Undrain(arguments) => worker::undrain(arguments, output).await,
+    }
+}
+
+async fn coordinate(
+    arguments: arguments::Coordinator,
+    logs: Receiver<LogLine>,
+) -> anyhow::Result<()> {
+    let store = Folder::open(&arguments.store).context("--store")?;
+    for root in arguments.data_root.iter().filter(|root| !root.contains("://")) {
+        std::fs::read_dir(root).with_context(|| format!("--data-root {root}"))?;
+    }
+    let options = ServiceOptions {
+        roots: Roots::new(&arguments.data_root).context("--data-root")?,
+        secret: secret::read_or_make(&arguments.secret, Some(&store))?,
+        store,
+        listen: arguments.listen,
+        http: arguments.http,
+        match_pretrained: |study| willis_engine::match_pretrained(study).boxed_local(),
+        logs,
+    };
+    tracing::info!("build {}", crate::BUILD);
+    willis_coordinator::serve(options, crate::signals::interrupt()?).await
+}

@@ -1,0 +1,76 @@
+//! A device's memory: what is free, what is held, and what some work takes.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::rc::Rc;
+
+use nix::sys::resource::{UsageWho, getrusage};
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+use crate::{Compute, DeviceError};
+
+/// Unwinds work that has outgrown its memory.
+struct Outgrown;
+
+impl Compute {
+    /// Its model, and the bytes that it has free. On a processor, a container's limit counts.
+    pub fn inspect(&self) -> anyhow::Result<(String, u64)> {
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = self.gpu {
+            let context = cudarc::driver::CudaContext::new(gpu)?;
+            return Ok((context.name()?, context.mem_get_info()?.0 as u64));
+        }
+        let mut system = System::new();
+        system.refresh_memory();
+        let contained =
+            system.cgroup_limits().map_or(u64::MAX, |own| own.total_memory.saturating_sub(own.rss));
+        Ok(("cpu".into(), system.available_memory().min(contained)))
+    }
+
+    /// The bytes that this process holds on it.
+    pub fn held_bytes(&self) -> u64 {
+        if let Some(pool) = self.device.memory_pool_usage() {
+            return pool.bytes_reserved;
+        }
+        let (mut system, own) = (System::new(), sysinfo::Pid::from_u32(std::process::id()));
+        let only_memory = ProcessRefreshKind::nothing().without_tasks().with_memory();
+        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, only_memory);
+        system.process(own).map_or(0, sysinfo::Process::memory)
+    }
+
+    /// The process's peak resident size; on a GPU, what its memory pool has grown to.
+    pub fn peak_memory_mib(&self) -> anyhow::Result<u64> {
+        let resident_unit = if cfg!(target_os = "macos") { 1 } else { 1024 };
+        let resident = getrusage(UsageWho::RUSAGE_SELF)?.max_rss() as u64 * resident_unit;
+        Ok(self.device.memory_pool_usage().map_or(resident, |pool| pool.bytes_reserved) >> 20)
+    }
+
+    /// Hands unused memory back, and starts that peak afresh. Only Linux can do so for a process.
+    pub fn forget_peak_memory(&self) {
+        self.device.memory_cleanup();
+        let _ = std::fs::write("/proc/self/clear_refs", "5");
+    }
+
+    /// The most that `work` adds to the memory that is held. It calls its argument as it grows, which
+    /// ends it once that exceeds `limit`: the system would end the whole process instead.
+    pub(crate) fn measure(
+        &self,
+        limit: u64,
+        work: impl FnOnce(Box<dyn Fn()>) -> Result<(), DeviceError>,
+    ) -> Result<Option<u64>, DeviceError> {
+        let (compute, before, peak) = (self.clone(), self.held_bytes(), Rc::new(Cell::new(0)));
+        let seen = peak.clone();
+        let check = move || {
+            seen.set(seen.get().max(compute.held_bytes().saturating_sub(before)));
+            if seen.get() > limit {
+                resume_unwind(Box::new(Outgrown));
+            }
+        };
+        let checked = || work(Box::new(check.clone())).map(|()| check());
+        match catch_unwind(AssertUnwindSafe(checked)) {
+            Ok(outcome) => outcome.map(|()| Some(peak.get())),
+            Err(panic) if panic.is::<Outgrown>() => Ok(None),
+            Err(panic) => resume_unwind(panic),
+        }
+    }
+}
