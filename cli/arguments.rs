@@ -183,7 +183,7 @@ pub struct Export {
     pub model: Option<String>,
     #[command(flatten)]
     pub choice: ModelChoice,
-    /// An empty or new folder
+    /// Where the files go; none is overwritten
     #[arg(long, value_name = "DIR", value_parser = NonEmptyStringValueParser::new())]
     pub out: String,
 }

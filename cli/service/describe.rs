@@ -127,7 +127,8 @@ pub fn overview(Overview { studies, workers }: &Overview) -> String {
     format!("{studies}\n\n{workers}")
 }
 
-pub fn study(status: &StudyStatus) -> String {
+/// Leaves out the failures that are `told` elsewhere.
+pub fn study(status: &StudyStatus, told: &str) -> String {
     let mut runs: Vec<_> = status.runs.iter().collect();
     if runs.len() > MOST_RUNS {
         runs.sort_by_key(|run| run.workers.is_empty() && run.state != "failed");
@@ -172,7 +173,7 @@ pub fn study(status: &StudyStatus) -> String {
     let failed = runs
         .iter()
         .take(MOST_RUNS)
-        .filter(|run| run.state == "failed" && !status.reason.contains(&run.reason));
+        .filter(|run| run.state == "failed" && !told.contains(&run.reason));
     text.extend(failed.map(|run| format!("\n\n{}: {}", run.name(), printable(&run.reason))));
     text.extend(status.report.iter().map(|page| {
         format!(

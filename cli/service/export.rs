@@ -15,6 +15,7 @@ pub async fn export(study: &str, arguments: &Export, output: Output) -> anyhow::
     let (client, request) =
         (arguments.remote.client()?, StudyRequest { study: study_name(study)? });
     let out = Folder::open(&arguments.out).context("--out")?;
+    let status = client.call(async |calls| calls.get_study(request.clone()).await).await?;
     let mut chunks = client.call(async |calls| calls.export(request).await).await?;
     let (mut file, mut names, mut bytes) = (Vec::new(), Vec::new(), 0);
     while let Some(FileChunk { name, contents, is_last }) =
@@ -29,6 +30,13 @@ pub async fn export(study: &str, arguments: &Export, output: Output) -> anyhow::
             ensure!(is_ours, "{out} already holds another {name}; choose an empty folder");
             names.push(name);
         }
+    }
+    if status.state != "finished" {
+        tracing::warn!(
+            "{} is {}, so runs may be missing, and any report is of an earlier submission",
+            status.study,
+            status.state
+        );
     }
     let ending = |end: &str| {
         Vec::from_iter(

@@ -52,9 +52,13 @@ async fn coordinate(
     for root in arguments.data_root.iter().filter(|root| !root.contains("://")) {
         std::fs::read_dir(root).with_context(|| format!("--data-root {root}"))?;
     }
+    let secret = secret::read_or_make(&arguments.secret, Some(&store))?;
+    let file = secret::file(&arguments.secret)?;
+    let hidden = file.iter().cloned().chain([store.to_string()]).collect();
     let options = ServiceOptions {
-        roots: Roots::new(&arguments.data_root).context("--data-root")?,
-        secret: secret::read_or_make(&arguments.secret, Some(&store))?,
+        roots: Roots::new(&arguments.data_root).context("--data-root")?.hiding(hidden),
+        secret,
+        beside_secret: file.map(|file| Folder::open(&format!("{file}.revocations"))).transpose()?,
         store,
         listen: arguments.listen,
         http: arguments.http,

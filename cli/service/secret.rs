@@ -19,6 +19,12 @@ fn path(source: &SecretSource) -> anyhow::Result<PathBuf> {
     Ok(std::path::absolute(path.context("there is no home folder; give --secret-file")?)?)
 }
 
+/// The real path of the secret's file, unless the environment holds the secret.
+pub fn file(source: &SecretSource) -> anyhow::Result<Option<String>> {
+    let real = || Ok(path(source)?.canonicalize()?.to_string_lossy().into());
+    std::env::var_os(SECRET_VARIABLE).is_none().then(real).transpose()
+}
+
 pub fn read(source: &SecretSource) -> anyhow::Result<Secret> {
     if let Some(text) = std::env::var_os(SECRET_VARIABLE) {
         return Secret::new(&text.to_string_lossy()).context(SECRET_VARIABLE);

@@ -52,7 +52,8 @@ pub async fn status(
     let status = client.call(async |calls| calls.get_study(request).await).await?;
     match watch {
         true => follow(&client, status, output, &display).await,
-        false => output.print(&describe::study_json(&status)?, || describe::study(&status)),
+        false => output
+            .print(&describe::study_json(&status)?, || describe::study(&status, &status.reason)),
     }
 }
 
@@ -98,9 +99,11 @@ async fn follow(
         status = client.persist(async |calls| calls.get_study(request.clone()).await).await?;
     }
     drop(show);
-    output.print(&describe::study_json(&status)?, || describe::study(&status))?;
+    let json = describe::study_json(&status)?;
+    let reason = std::mem::take(&mut status.reason);
+    output.print(&json, || describe::study(&status, &reason))?;
     if status.state != "finished" {
-        bail!("{} is {}: {}", status.study, status.state, status.reason);
+        bail!("{} has not finished: {reason}", status.study);
     }
     Ok(())
 }

@@ -49,6 +49,12 @@ async fn create(arguments: CreateToken, output: Output) -> anyhow::Result<()> {
         data_root,
         administration: Administration { remote, secret },
     } = arguments;
+    for root in data_root
+        .iter()
+        .filter(|root| !root.contains("://") && !std::path::Path::new(root).is_dir())
+    {
+        tracing::warn!("{root} is no folder on this machine");
+    }
     let data_roots = data_root
         .iter()
         .map(|root| Ok(Folder::open(root)?.to_string()))

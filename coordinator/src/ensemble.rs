@@ -70,7 +70,7 @@ impl Ensemble<'_> {
         }
         let mut post_processing: Option<PostProcessing> = None;
         if model.settings.post_processing && runs.len() > 1 {
-            let record = format!("{folder}/post-processing-{}.json", runs.len());
+            let record = post_processing_name(&folder, runs.len());
             post_processing =
                 Some(first_recorded(&term.store, &record, self.post_process(&runs)).await?);
         }
@@ -101,7 +101,7 @@ impl Ensemble<'_> {
         let (folder, size) = (&combined.folder, combined.folds.len());
         let surveys = &self.conductor.data.test_surveys[&self.model.settings.channels];
         let contents: BTreeMap<_, _> = surveys.iter().map(|(id, own)| (id, &own.content)).collect();
-        let record = format!("{folder}/test-{size}-{}.json", Digest::of_value(&contents));
+        let record = format!("{}{}.json", test_prefix(folder, size), Digest::of_value(&contents));
         let manifest = format!("{folder}/{}", Bundle::ensemble_name(size));
         let steps = combined.post_processing.as_ref().map(|chosen| &chosen.steps[..]);
         let work = self.test(dataset, surveys, &manifest, steps);
@@ -251,6 +251,16 @@ impl Ensemble<'_> {
             scores: Scores::new(&self.conductor.study.scored_values(), &overlaps),
         })
     }
+}
+
+/// The manifest of a [`PostProcessing`], in the folder of an ensemble of `size` folds.
+pub(crate) fn post_processing_name(folder: &str, size: usize) -> String {
+    format!("{folder}/post-processing-{size}.json")
+}
+
+/// How those of its [`Tested`] start. They end with the test set's digest.
+pub(crate) fn test_prefix(folder: &str, size: usize) -> String {
+    format!("{folder}/test-{size}-")
 }
 
 /// What a bundle says of its origin.

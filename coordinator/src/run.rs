@@ -1,6 +1,6 @@
 //! One run from the queue to its result: train, predict, score.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
@@ -12,14 +12,14 @@ use willis_dataset::{Prepared, available_threads, cases_at_once, compute};
 use willis_proto::{RunKey, RunStatus};
 use willis_report::History;
 use willis_scoring::{Overlap, Scores};
-use willis_study::{Bundle, Job, Member, Model, PlannedRun, RunSpec};
+use willis_study::{Bundle, Job, Member, Model, PlannedRun, RunHome, RunSpec};
 
 use crate::conduct::{Conductor, Mode};
 use crate::ensemble::{relative, training};
 use crate::evaluation::{Predicted, gather_masks, rules};
 use crate::pool::{Ticket, Training};
 use crate::records::{RunRecords, RunResult, Trained};
-use crate::schedule::Claim;
+use crate::schedule::{Claim, Wants};
 
 pub(crate) struct Run<'a> {
     conductor: &'a Conductor,
@@ -46,7 +46,7 @@ impl<'a> Run<'a> {
         index: usize,
         model: &'a Model,
         size: Option<usize>,
-        stored: &HashSet<String>,
+        stored: &BTreeSet<String>,
     ) -> Self {
         let PlannedRun { id, budget, .. } = &conductor.data.settled.runs[index];
         let records = conductor.term.run(id, &conductor.identity);
@@ -60,8 +60,17 @@ impl<'a> Run<'a> {
         }
         let ticket = conductor.venue.cluster.ticket(Some(run.key()));
         if stored.contains(&run.records.home.trained_name()) {
+            ticket.reserve(Claim::new(
+                Wants { is_finishing: true, ..conductor.wants[&model.name].clone() },
+                1,
+            ));
             return Self { stage: Stage::Trained(ticket), ..run };
         }
+        let folder = run.records.home.checkpoints();
+        let saved = stored.range(folder.clone()..).take_while(|name| name.starts_with(&folder));
+        run.update(|status| {
+            status.step = saved.filter_map(|name| RunHome::checkpoint_step(name)).max().unwrap_or(0)
+        });
         let (mut wants, settings) = (conductor.wants[&model.name].clone(), &model.settings);
         if let Some(size) = size {
             let needs = Arc::make_mut(&mut wants.needs);

@@ -60,7 +60,10 @@ impl Tracker {
         for (key, run) in tracked.keys.iter().zip(&mut status.runs) {
             pool.describe(key, run);
         }
-        if status.state == "preparing" && !pool.has_workers(Instant::now()) {
+        if status.state == "preparing"
+            && !status.runs.is_empty()
+            && !pool.has_workers(Instant::now())
+        {
             status.reason = "no worker is available".into();
         }
         drop((pool, tracked));
@@ -93,7 +96,7 @@ impl Tracker {
 fn forecast(runs: &mut [RunStatus]) -> Option<f64> {
     // Device-seconds and steps, of each model and of all.
     let mut costs: HashMap<Option<String>, [f64; 2]> = HashMap::new();
-    for run in runs.iter().filter(|run| run.step > 0) {
+    for run in runs.iter().filter(|run| run.step > 0 && run.device_hours > 0.0) {
         for cost in [None, Some(run.model.clone())] {
             let [seconds, steps] = costs.entry(cost).or_default();
             (*seconds, *steps) = (*seconds + 3600.0 * run.device_hours, *steps + run.step as f64);

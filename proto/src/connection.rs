@@ -96,7 +96,7 @@ pub fn explain(status: &Status, address: &Address) -> String {
             "; one that listens on loopback alone is at http://"
         }
         Some("http") if status.code() != tonic::Code::Unavailable => {
-            "; one that listens beyond loopback is at https://"
+            "; if it listens beyond loopback, it is at https://"
         }
         _ => "",
     };

@@ -86,7 +86,7 @@ impl FromStr for Token {
         let parts = text.trim().strip_prefix(PREFIX).and_then(|rest| {
             let parts: Option<Vec<_>> =
                 rest.split('.').map(|part| BASE64.decode(part).ok()).collect();
-            <[_; 3]>::try_from(parts?).ok()
+            <[_; 3]>::try_from(parts?).ok().filter(|parts| parts[2].len() == blake3::OUT_LEN)
         });
         let [claims, coordinator_key, signature] =
             parts.context("the token is not a whole one, as `willis token create` prints it")?;

@@ -44,6 +44,9 @@ fn each_role_does_its_own_and_no_more() {
     cluster.token = cluster.token_for("submitter --user bo");
     cluster.write_study("s", &format!("{ENDLESS}\nseeds = [2]"));
     cluster.refuses("submit s.toml", &["ada has a study"]);
+    cluster.write_study("local", "steps = 1");
+    cluster.lab.json("train local.toml --store store");
+    cluster.refuses("submit local.toml", &["only an admin can take over"]);
 }
 
 #[tokio::test]
@@ -146,7 +149,7 @@ fn a_study_reads_only_below_its_data_roots() {
     cluster.write_study("s", "steps = 1");
     cluster.refuses("submit s.toml --wait", &["strokecase0001", "outside the data roots"]);
 
-    cluster.token = cluster.token_for("submitter --user bo --data-root other/set");
+    cluster.token = cluster.token_for("submitter --user ada --data-root other/set");
     cluster.refuses("logs s", &["outside this token's data roots"]);
     cluster.write_study("t", "steps = 1");
     cluster.refuses("submit t.toml", &["outside the data roots"]);
@@ -191,19 +194,30 @@ fn beyond_loopback_there_is_tls_and_no_secret_shows() {
 #[test]
 fn a_secret_is_made_on_first_start_and_kept_out_of_the_store() {
     let mut cluster = Cluster::plan(Lab::with_data("isles"));
-    let start = "coordinator --store store --data-root data --listen 127.0.0.1:0";
+    let start = "coordinator --store store --data-root . --listen 127.0.0.1:0";
     cluster.lab.refuses(&format!("{start} --secret-file store/secret"), &["in the store"]);
     assert_refused(cluster.lab.command(start).env("WILLIS_SECRET", "short"), &["too easy"]);
-    cluster.coordinator = Some(cluster.spawn(&mut cluster.lab.command(start), "coordinator"));
-    cluster.url = eventually("it listens", || {
-        Some(cluster.log("coordinator").split_once("listening on ")?.1.split_once(',')?.0.into())
-    });
+    let serve = |cluster: &mut Cluster, store: &str| {
+        cluster.coordinator = Some(
+            cluster.spawn(&mut cluster.lab.command(&start.replace("store store", store)), store),
+        );
+        cluster.url = eventually("it listens", || {
+            Some(cluster.log(store).split_once("listening on ")?.1.split_once(',')?.0.into())
+        });
+    };
+    serve(&mut cluster, "store store");
     assert_eq!(
         cluster.lab.path("config/willis/secret").metadata().unwrap().permissions().mode() & 0o777,
         0o600
     );
-    cluster.token = cluster.lab.text("token create --role viewer --user vi");
-    cluster.json("status");
+    cluster.token = cluster.lab.text("token create --role submitter --user ada");
+    for file in ["config/willis/secret", "store/cluster/terms/1.json"] {
+        cluster.write_study("s", &format!("init = '{file}'"));
+        cluster.refuses("submit s.toml", &["without the coordinator's store and secret"]);
+    }
+    cluster.lab.json(&format!("token revoke --user ada --coordinator {}", cluster.url));
+    serve(&mut cluster, "store mistyped");
+    cluster.refuses("status", &["revoked"]);
 }
 
 #[test]

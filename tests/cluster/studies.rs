@@ -176,6 +176,50 @@ fn a_higher_priority_and_another_user_displace_runs_through_checkpoints() {
 }
 
 #[test]
+fn results_outlast_late_data_a_moved_store_and_gc() {
+    let mut cluster = Cluster::plan(crate::support::Lab::with_data("isles"));
+    cluster.lab.json("phantom held-out --cases 2 --shape 20x24x16 --seed 9");
+    cluster.flags += " --data-root held-out";
+    cluster.restart();
+    cluster.write_study("s", "steps = 5");
+    cluster.edit_study("s", "'data'", "'data'\ndata.test = 'held-out'");
+    cluster.json("submit s.toml");
+    let rename = |cluster: &Cluster, from, to| {
+        std::fs::rename(cluster.lab.path(from), cluster.lab.path(to)).unwrap()
+    };
+    rename(&cluster, "held-out", "away");
+    std::fs::create_dir(cluster.lab.path("held-out")).unwrap();
+    cluster.restart();
+    eventually("it waits", || {
+        cluster.text("status s").contains("waiting for its data").then_some(())
+    });
+    rename(&cluster, "away", "held-out");
+    let worker = cluster.worker("a");
+    cluster.json("status s --watch");
+
+    drop((worker, cluster.coordinator.take()));
+    rename(&cluster, "store", "moved");
+    cluster.flags = cluster.flags.replace("store store", "store moved");
+    cluster.restart();
+    let [notes, left_over] = ["notes/a.txt", "bundle-0abc/weights.safetensors"]
+        .map(|name| format!("moved/studies/s/runs/unet-2d/seed-1/fold-0/{name}"));
+    [&notes, &left_over].iter().for_each(|name| cluster.lab.write(name, "text"));
+    cluster.token = cluster.token_for("admin --user root");
+    assert!(cluster.json("gc")["files"] == 1 && cluster.lab.path(notes).exists());
+    let status = cluster.json("status s");
+    assert!(
+        [&status["report"], &status["runs"][0]["weights"]]
+            .iter()
+            .all(|address| path_in(address).exists())
+    );
+    cluster.json("export s --out out");
+    assert_eq!(
+        std::fs::read_dir(cluster.lab.path("out/predictions/unet-2d/seed-1/test")).unwrap().count(),
+        2
+    );
+}
+
+#[test]
 fn a_gpu_study_waits_for_a_gpu() {
     let cluster = Cluster::start();
     let _worker = cluster.worker("a");
@@ -204,7 +248,9 @@ fn a_share_is_taken_in_pieces_that_fit_or_else_named() {
     assert!(
         pieces["peak_memory_mib"].as_u64() < Some(256)
             && whole["peak_memory_mib"].as_u64() > Some(256),
-        "{pieces} {whole}"
+        "{} {}",
+        pieces["peak_memory_mib"],
+        whole["peak_memory_mib"]
     );
 
     write("large", 1024);

@@ -48,6 +48,7 @@ struct State {
     /// When the present step ends at the latest, if all goes well.
     step_due: Option<Instant>,
     is_leaving: bool,
+    is_leader: bool,
     holding: Option<Holding>,
     replica: Option<Arc<Replica>>,
     task: Task,
@@ -97,6 +98,7 @@ impl Board {
         let (mut state, _) = waited.expect("no holder of the lock panics");
         let duty = state.next.take()?;
         let held = state.holding.take();
+        state.is_leader = matches!(&duty, Duty::Train(order) if order.rank == 0);
         // In the same breath, so that no heartbeat has the order as taken beside the old state.
         state.holding = match &duty {
             Duty::Train(order) => {
@@ -140,6 +142,12 @@ impl Board {
 
     pub fn replica(&self) -> Option<Arc<Replica>> {
         self.state().replica.clone()
+    }
+
+    /// The replica that it trains, if it leads its gang.
+    pub fn led_replica(&self) -> Option<Arc<Replica>> {
+        let state = self.state();
+        state.replica.clone().filter(|_| state.is_leader)
     }
 
     pub fn is_saving(&self) -> bool {

@@ -31,8 +31,7 @@ struct Manifest {
 /// The files of a run's checkpoints by step, with uploads that were never committed. A manifest
 /// comes before its object.
 async fn files(store: &Folder, home: &RunHome) -> willis_store::Result<Vec<(u64, String)>> {
-    let with_step =
-        |name: String| Some((name.rsplit_once("-step-")?.1.split('.').next()?.parse().ok()?, name));
+    let with_step = |name: String| Some((RunHome::checkpoint_step(&name)?, name));
     let mut files: Vec<_> =
         store.list(&home.checkpoints()).await?.into_iter().filter_map(with_step).collect();
     files.sort();

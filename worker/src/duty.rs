@@ -15,11 +15,20 @@ use crate::{Workplace, checkpoint};
 
 /// A member that has no new order by then saves, since its coordinator may be gone.
 const ORDER_PATIENCE: Duration = Duration::from_secs(2);
-/// How long a member looks for the leader's checkpoint before it saves its own.
-const LEADER_PATIENCE: Duration = Duration::from_secs(5);
-/// The same for each rank, if the gang broke, as then the leader may be what was lost.
-const RANK_PATIENCE: Duration = Duration::from_millis(300);
+/// A member saves only if no checkpoint has come from those before it, each of which gets this long,
+/// and the time for the state's size at a slow link's speed.
+const RANK_PATIENCE: Duration = Duration::from_millis(500);
+const SLOW_BYTES_PER_SECOND: f64 = 30e6;
+/// For freeing the device.
+const REST_ALLOWANCE: Duration = Duration::from_secs(120);
 const SAVE_ALLOWANCE: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy)]
+struct Unsaved {
+    rank: u32,
+    /// Whether all members stopped together, so that the leader has the same state.
+    is_shared: bool,
+}
 
 pub fn start(workplace: Arc<Workplace>) -> anyhow::Result<()> {
     let runtime = Handle::current();
@@ -33,7 +42,7 @@ pub fn start(workplace: Arc<Workplace>) -> anyhow::Result<()> {
 
 fn follow_orders(workplace: &Workplace) {
     let board = &workplace.board;
-    // Of the last generation: how long to leave saving to others, unless that is done.
+    // Its place in the last generation, unless the state that it has from that is saved.
     let (mut unsaved, mut span) = (None, tracing::Span::none());
     loop {
         let duty = board.take(ORDER_PATIENCE);
@@ -55,7 +64,11 @@ fn follow_orders(workplace: &Workplace) {
                 board.set_replica(None);
             }
             Some((Duty::Leave, stop)) => {
-                return save(workplace, unsaved.filter(|&own| own < LEADER_PATIENCE), &stop);
+                return save(
+                    workplace,
+                    unsaved.filter(|own| own.rank == 0 || !own.is_shared),
+                    &stop,
+                );
             }
             None if save_until_ordered(workplace, unsaved) => unsaved = None,
             None => {}
@@ -72,16 +85,19 @@ fn follow_orders(workplace: &Workplace) {
 
 /// Frees the device, and looks how much of it the next run can have.
 fn rest(Workplace { options, board, .. }: &Workplace) -> anyhow::Result<()> {
+    board.begin(Task::Computing(REST_ALLOWANCE));
     (options.release_memory)();
     options.compute.forget_peak_memory();
-    let available = options.compute.inspect()?.1 + options.compute.held_bytes();
-    board.set_idle(available.min(options.memory_bytes.unwrap_or(u64::MAX)));
+    let free = options.compute.inspect();
+    board.begin(Task::Waiting);
+    board.set_idle(
+        (free?.1 + options.compute.held_bytes()).min(options.memory_bytes.unwrap_or(u64::MAX)),
+    );
     Ok(())
 }
 
-/// Takes part in one generation, and reports how that ended. Returns how long to leave saving to
-/// others, if there is a state worth saving.
-fn train(workplace: &Workplace, order: &Assign, stop: &CancellationToken) -> Option<Duration> {
+/// Takes part in one generation, and reports how that ended.
+fn train(workplace: &Workplace, order: &Assign, stop: &CancellationToken) -> Option<Unsaved> {
     let board = &workplace.board;
     let outcome = catch_unwind(AssertUnwindSafe(|| take_part(workplace, order, stop)))
         .unwrap_or_else(|panic| {
@@ -93,58 +109,51 @@ fn train(workplace: &Workplace, order: &Assign, stop: &CancellationToken) -> Opt
         });
     board.begin(Task::Waiting);
     board.set_step_due(None);
-    let after_leader = if order.rank == 0 { Duration::ZERO } else { LEADER_PATIENCE };
-    let (phase, reason, suspect, patience) = match &outcome {
-        Ok(_) => (Phase::Trained, String::new(), None, Some(after_leader)),
-        Err(Exit::Yielded) => {
-            (Phase::Waiting, "a member was called away".into(), None, Some(after_leader))
+    let (phase, reason, suspect) = match &outcome {
+        Ok(_) => (Phase::Trained, String::new(), None),
+        Err(Exit::Yielded | Exit::Stopped) => {
+            (Phase::Waiting, "a member has a new order".into(), None)
         }
-        Err(Exit::Stopped) => {
-            (Phase::Waiting, "it was stopped".into(), None, Some(RANK_PATIENCE * order.rank))
-        }
-        Err(Exit::Broken(broken)) => (
-            Phase::Waiting,
-            broken.to_string(),
-            broken.unreachable,
-            Some(RANK_PATIENCE * order.rank),
-        ),
+        Err(Exit::Broken(broken)) => (Phase::Waiting, broken.to_string(), broken.unreachable),
         Err(Exit::Diverged { step, suspect }) => {
-            (Phase::Diverged, format!("the replicas differ after step {step}"), *suspect, None)
+            (Phase::Diverged, format!("the replicas differ after step {step}"), *suspect)
         }
-        Err(Exit::Unfit(error)) => {
-            (Phase::Unfit, format!("{error:#}"), None, Some(RANK_PATIENCE * order.rank))
-        }
-        Err(Exit::OutOfMemory(reason)) => {
-            (Phase::OutOfMemory, reason.clone(), None, Some(after_leader))
-        }
-        Err(Exit::Failed(reason)) => (Phase::Failed, reason.clone(), None, None),
+        Err(Exit::Unfit(error)) => (Phase::Unfit, format!("{error:#}"), None),
+        Err(Exit::OutOfMemory(reason)) => (Phase::OutOfMemory, reason.clone(), None),
+        Err(Exit::Failed(reason)) => (Phase::Failed, reason.clone(), None),
     };
     tracing::debug!("the generation has ended: {phase:?} {reason}");
-    if patience.is_none() {
+    let is_sound = !matches!(phase, Phase::Diverged | Phase::Failed);
+    let is_shared = matches!(outcome, Ok(_) | Err(Exit::Yielded));
+    if !is_sound {
         board.set_replica(None);
     }
     board.report(|holding| {
         holding.set_phase(phase);
-        holding.step = holding.step.filter(|_| patience.is_some());
+        holding.step = holding.step.filter(|_| is_sound);
         (holding.reason, holding.suspect) = (reason, suspect.map(|rank| rank as u32));
         holding.trained_json = outcome.ok().flatten();
     });
-    patience
+    is_sound.then_some(Unsaved { rank: order.rank, is_shared })
 }
 
 /// Whether it got to the end. An order must not wait for a store that is out of reach.
-fn save_until_ordered(workplace: &Workplace, patience: Option<Duration>) -> bool {
+fn save_until_ordered(workplace: &Workplace, unsaved: Option<Unsaved>) -> bool {
     let stop = workplace.board.stop();
-    save(workplace, patience, &stop);
+    save(workplace, unsaved, &stop);
     !stop.is_cancelled()
 }
 
 fn save(
     Workplace { board, store, .. }: &Workplace,
-    patience: Option<Duration>,
+    unsaved: Option<Unsaved>,
     stop: &CancellationToken,
 ) {
-    let (Some(replica), Some(patience)) = (board.replica(), patience) else { return };
+    let (Some(replica), Some(Unsaved { rank, .. })) = (board.replica(), unsaved) else { return };
+    // The weights, and at most two moments and the best weights.
+    let bytes = 4 * 4 * replica.network.parameters().value_count();
+    let patience =
+        rank * (RANK_PATIENCE + Duration::from_secs_f64(bytes as f64 / SLOW_BYTES_PER_SECOND));
     board.begin(Task::Storing(SAVE_ALLOWANCE));
     let saving = stop.run_until_cancelled(checkpoint::save_unless_saved(store, replica, patience));
     if let Some(Err(error)) = Handle::current().block_on(saving) {

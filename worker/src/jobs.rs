@@ -73,7 +73,16 @@ pub async fn answer(workplace: &Workplace, worker: u64, order: DoJob) -> JobDone
 /// The outcome in JSON, and the job's file if it makes one.
 async fn carry_out(workplace: &Workplace, order: &DoJob) -> anyhow::Result<(Vec<u8>, Vec<u8>)> {
     let open = async {
-        Ok(serde_json::from_slice::<Roots>(&order.roots_json)?.here()?.open(&order.data)?)
+        let data = serde_json::from_slice::<Roots>(&order.roots_json)?.here()?.open(&order.data)?;
+        // Otherwise the cases would be blamed for a mount that this worker lacks.
+        let is_there = order.data.contains("://")
+            || std::fs::read_dir(&order.data).is_ok_and(|mut files| files.next().is_some());
+        anyhow::ensure!(
+            is_there,
+            "it cannot read {}; a worker needs the data at the coordinator's path",
+            order.data
+        );
+        Ok(data)
     };
     let data =
         workplace.desk.data.get((order.data.clone(), order.roots_json.clone()), open).await?;

@@ -112,11 +112,13 @@ async fn hand_over(workplace: &Workplace) -> anyhow::Result<()> {
     let saving = async {
         // A step cannot be cut short, but until it ends it changes nothing.
         if tokio::time::timeout(STEP_PATIENCE, board.left.cancelled()).await.is_err() {
-            match board.replica().filter(|_| !board.is_saving()) {
+            match board.led_replica() {
                 Some(replica) => {
                     checkpoint::save_unless_saved(&workplace.store, replica, Duration::ZERO).await?
                 }
-                None => board.left.cancelled().await,
+                None if board.is_saving() => board.left.cancelled().await,
+                // The leader has the same state.
+                None => {}
             }
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! One worker's copy of a run.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, RwLock};
 use std::time::Instant;
 
@@ -16,6 +17,7 @@ pub struct Replica {
     pub network: Arc<Network>,
     /// The most slots that fit in memory at once.
     pub piece: OnceLock<usize>,
+    pub born: Instant,
     saving: Mutex<Saving>,
     /// A step only reads it until its update, so it can be saved meanwhile.
     progress: RwLock<Option<Progress>>,
@@ -31,6 +33,8 @@ pub struct Saving {
 pub struct Progress {
     pub trainer: Trainer,
     pub history: History,
+    /// Of the validation cases that these weights have predicted here, so that a new generation need not again.
+    pub scores: HashMap<String, f32>,
 }
 
 impl Replica {
@@ -42,6 +46,7 @@ impl Replica {
             run,
             network,
             piece: OnceLock::new(),
+            born: Instant::now(),
             saving: Mutex::new(Saving { upload: None, began: Instant::now() }),
             progress: RwLock::default(),
         }
@@ -58,7 +63,7 @@ impl Replica {
         let trainer = Trainer::new(compute.clone(), self.network.clone(), role, state);
         self.progress.clear_poison();
         *self.progress.write().expect("the poison is cleared") =
-            Some(Progress { trainer, history });
+            Some(Progress { trainer, history, scores: HashMap::new() });
     }
 
     /// `None` without a state, or after a panic in the middle of an update.

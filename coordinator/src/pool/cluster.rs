@@ -94,6 +94,11 @@ impl Ticket {
         async { outcome.await.context("it was withdrawn")? }
     }
 
+    /// Keeps a place in the queue for jobs that are about to be dealt.
+    pub fn reserve(&self, claim: Claim) {
+        self.cluster.change().claims.insert(self.id, claim);
+    }
+
     /// Deals jobs. With a claim they go to its members, which are at first those of the ticket's gang.
     pub fn deal(
         &self,

@@ -17,7 +17,7 @@ use crate::schedule::WorkerId;
 const PREDICTIONS_AT_ONCE: usize = 2;
 /// A job that was with so many workers when they died is taken for the cause.
 const MOST_LOSSES: u32 = 6;
-/// Jobs fail on so many workers before that counts as their own fault.
+/// Jobs fail on so many workers that have done others before that counts as their own fault.
 const MOST_FAILURES: usize = 3;
 /// A job is dealt once more after so many times the longest so far, and no sooner than the minimum.
 const LATE_FACTOR: u32 = 10;
@@ -37,6 +37,8 @@ pub struct Deck {
     losses: HashMap<usize, u32>,
     /// Where a job has failed.
     pub avoid: BTreeSet<WorkerId>,
+    /// Where one has succeeded.
+    proven: BTreeSet<WorkerId>,
     longest: Option<Duration>,
 }
 
@@ -50,11 +52,18 @@ pub struct Dealt {
     since: Instant,
 }
 
+impl Dealt {
+    /// For a job whose deck is gone, and which may still block its worker.
+    pub fn check_orphan(&mut self, now: Instant) {
+        self.is_late |= now.duration_since(self.since) > LEAST_ALLOWANCE;
+    }
+}
+
 impl Deck {
     pub fn new(order: DoJob, jobs: Vec<Job>, answers: Answers) -> Self {
-        let ((pending, open), (losses, avoid, longest)) =
+        let ((pending, open), (losses, avoid, proven, longest)) =
             ((0..jobs.len()).map(|index| (index, index)).unzip(), Default::default());
-        Self { order, jobs, answers, pending, open, losses, avoid, longest }
+        Self { order, jobs, answers, pending, open, losses, avoid, proven, longest }
     }
 
     pub fn has_pending(&self) -> bool {
@@ -100,12 +109,13 @@ impl Deck {
     pub fn take(&mut self, job: &Dealt, answer: JobDone, name: &str, others: usize, now: Instant) {
         if let Some(failure) = &answer.failure {
             self.avoid.insert(answer.worker);
-            if self.avoid.len() >= MOST_FAILURES || others == 0 {
+            if self.avoid.intersection(&self.proven).count() >= MOST_FAILURES || others == 0 {
                 return self.send(Err(anyhow!("{name}: {failure}")));
             }
             tracing::warn!(study = self.order.study, "{name}: {failure}; trying other workers");
             self.put_back(job);
         } else if self.open.remove(&job.index) {
+            self.proven.insert(answer.worker);
             self.pending.retain(|&index| index != job.index);
             self.longest = self.longest.max(Some(now.duration_since(job.since)));
             self.send(Ok((job.index, answer)));

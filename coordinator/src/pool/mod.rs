@@ -9,10 +9,11 @@ mod gang;
 mod pacing;
 #[cfg(test)]
 mod tests;
+mod trouble;
 mod view;
 mod worker;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use willis_proto::holding::Phase;
@@ -45,8 +46,8 @@ pub struct Pool {
     by_run: HashMap<RunKey, TicketId>,
     /// Studies whose runs are not queued yet. Workers that have one of those go on undisturbed.
     starting: Vec<String>,
-    /// By name.
-    pub drained: BTreeSet<String>,
+    /// By name, each with the user who has drained it.
+    pub drained: BTreeMap<String, String>,
     pub quiet_until: Option<Instant>,
     turns: Turns,
     last_ticket: TicketId,
@@ -62,6 +63,14 @@ impl Pool {
             Worker::new(hello.offer.unwrap_or_default(), owner, call, orders, now),
         );
         self.hear(hello.id, hello.heartbeat.unwrap_or_default(), now);
+        for (ticket, gang) in self.gangs.iter().filter(|(_, gang)| gang.number > 0) {
+            gang.vet(
+                hello.id,
+                self.claims.get_mut(ticket).expect("a gang has a claim"),
+                &self.workers,
+                now,
+            );
+        }
     }
 
     pub fn is_connected(&self, id: WorkerId, call: u64) -> bool {
@@ -73,16 +82,16 @@ impl Pool {
         let Some(worker) = self.workers.get_mut(&id) else { return false };
         let was_overdue = worker.heartbeat.is_overdue;
         let is_news = worker.hear(heartbeat, now);
-        let (workers, worker) = (&self.workers, &self.workers[&id]);
+        let is_training = worker.holding().is_some_and(|held| held.phase() == Phase::Training);
         let ticket = worker.assigned.as_ref().and_then(|run| self.by_run.get(run));
         if let Some((gang, claim)) =
             ticket.and_then(|own| self.gangs.get_mut(own).zip(self.claims.get_mut(own)))
         {
-            let fitting = |claim: &Claim| count_fitting(workers, claim, now);
             // The end of a generation is told with every heartbeat, and counts once.
-            if is_news || worker.holding().is_some_and(|held| held.phase() == Phase::Training) {
-                gang.hear(id, claim, workers, fitting, now);
+            if is_news || is_training {
+                gang.hear(id, claim, &mut self.workers, now);
             }
+            let worker = &self.workers[&id];
             if worker.heartbeat.is_overdue && !was_overdue {
                 gang.lose(id, worker, "has stalled");
             }
@@ -148,13 +157,16 @@ impl Pool {
     }
 
     fn is_available(&self, worker: &Worker, now: Instant) -> bool {
-        !(worker.heartbeat.is_leaving
-            || worker.is_stalled(now)
-            || self.drained.contains(&worker.offer.name))
+        !(worker.heartbeat.is_leaving || worker.is_stalled(now) || self.is_drained(worker))
+    }
+
+    fn is_drained(&self, worker: &Worker) -> bool {
+        self.drained.contains_key(&worker.offer.name)
     }
 
     fn is_left_alone(&self, worker: &Worker) -> bool {
-        worker.assigned.as_ref().is_some_and(|run| self.starting.contains(&run.study))
+        !self.is_drained(worker)
+            && worker.assigned.as_ref().is_some_and(|run| self.starting.contains(&run.study))
     }
 
     /// Makes workers that already train a run its members, unless it has got further without them.
@@ -200,7 +212,12 @@ impl Pool {
             match ticket.and_then(|own| self.gangs.get(own).zip(self.claims.get(own))) {
                 Some((_, claim)) if claim.members.contains(&id) => {}
                 Some((gang, claim)) => {
-                    released.push((id, !gang.is_continued(claim, &self.workers)))
+                    released.push((
+                        id,
+                        worker
+                            .holding()
+                            .is_none_or(|held| !gang.has_as_much(held, claim, &self.workers)),
+                    ));
                 }
                 // With a ticket, the run is past its training.
                 None => released.push((id, ticket.is_none())),
@@ -212,29 +229,34 @@ impl Pool {
     }
 
     fn steer(&mut self, now: Instant) {
-        let is_saving =
-            |worker: &&Worker| worker.assigned.is_none() && !worker.heartbeat.is_overdue;
+        let is_saving = |worker: &&Worker| {
+            worker.assigned.is_none() && worker.must_save && !worker.heartbeat.is_overdue
+        };
         let saved = self
             .workers
             .values()
             .filter(is_saving)
             .filter_map(Worker::holding)
             .filter(|held| held.step.is_some());
-        let being_saved: HashSet<_> = saved.filter_map(|held| held.run.clone()).collect();
+        let being_saved: HashMap<_, _> =
+            saved.filter_map(|held| Some((held.run.clone()?, held.clone()))).collect();
         for (ticket, gang) in &mut self.gangs {
             let claim = self.claims.get_mut(ticket).expect("a gang has a claim");
             if claim.members.is_empty() {
                 gang.generation = None;
             } else {
                 gang.review_pace(claim, &mut self.workers, now);
-                gang.steer(claim, &mut self.workers, being_saved.contains(&gang.training.key), now);
+                gang.steer(claim, &mut self.workers, being_saved.get(&gang.training.key), now);
             }
         }
     }
 
     fn deal(&mut self, now: Instant) {
         for job in self.workers.values_mut().flat_map(|worker| &mut worker.jobs) {
-            self.decks.entry(job.deck).and_modify(|deck| deck.check_on(job, now));
+            match self.decks.get_mut(&job.deck) {
+                Some(deck) => deck.check_on(job, now),
+                None => job.check_orphan(now),
+            }
         }
         for ticket in Vec::from_iter(
             self.decks.iter().filter(|(_, deck)| deck.has_pending()).map(|(&own, _)| own),

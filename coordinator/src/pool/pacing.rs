@@ -8,8 +8,9 @@ use crate::schedule::{self, Claim};
 
 /// Between two looks at a gang.
 const INTERVAL: Duration = Duration::from_secs(5);
-/// A run that was narrowed tries a wider gang again after this, as links and loads change.
-const MEMORY: Duration = Duration::from_secs(600);
+/// What was measured is forgotten after this, as links and loads change. A narrowed gang then tries
+/// a wider one again.
+pub const MEMORY: Duration = Duration::from_secs(600);
 /// Speeds that are off by less than this factor count as noise.
 const NOISE: f64 = 1.15;
 /// Slots are dealt again if that takes the slowest member below this share of its time.
@@ -47,6 +48,9 @@ impl Gang {
             paces.iter().map(|pace| pace.waiting_seconds).fold(f64::MAX, f64::min) / scale;
 
         let speeds: Vec<_> = rates.iter().map(|rate| rate * scale).collect();
+        for id in &generation.members {
+            workers.entry(*id).and_modify(|worker| worker.measured = Some(now));
+        }
         let errors = speeds.iter().zip(&believed).map(|(speed, believed)| speed / believed);
         if errors.clone().fold(0.0, f64::max) < NOISE * errors.fold(f64::MAX, f64::min) {
             return;

@@ -1,5 +1,6 @@
 //! The pool with scripted workers, and a clock that the test moves.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::FutureExt;
@@ -18,6 +19,7 @@ struct Script {
     releases: Vec<bool>,
     order: Option<Assign>,
     is_silent: bool,
+    steps: bool,
 }
 
 struct Stage {
@@ -25,12 +27,18 @@ struct Stage {
     now: Instant,
     workers: BTreeMap<WorkerId, Script>,
     outcome: BoxFuture<'static, anyhow::Result<Vec<u8>>>,
+    /// Whether workers that join get through a step.
+    steps: bool,
     _ticket: Ticket,
 }
 
 impl Stage {
     /// One run of 24 slots.
     fn new(workers: u64) -> Self {
+        Self::with(workers, true)
+    }
+
+    fn with(workers: u64, steps: bool) -> Self {
         let (cluster, key) = (Cluster::default(), RunKey::default());
         let needs = Needs { min_workers: 1, max_workers: usize::MAX, ..Needs::default() }.into();
         let wants = Wants {
@@ -56,6 +64,7 @@ impl Stage {
             now: Instant::now(),
             workers: BTreeMap::new(),
             outcome,
+            steps,
             _ticket: ticket,
         };
         (0..workers).for_each(|id| stage.join(id, None));
@@ -65,15 +74,25 @@ impl Stage {
 
     fn join(&mut self, id: WorkerId, holding: Option<Holding>) {
         let (sender, orders) = unbounded_channel();
-        let offer =
-            Offer { name: format!("w{id}"), precisions: vec!["f32".into()], ..Offer::default() };
+        let offer = Offer {
+            name: format!("w{}", id % 100),
+            precisions: vec!["f32".into()],
+            ..Offer::default()
+        };
         let heartbeat =
             Heartbeat { orders_taken: Some(0), memory_mib: 1000, holding, ..Heartbeat::default() };
         let hello = Hello { id, offer: Some(offer), heartbeat: Some(heartbeat.clone()) };
         self.cluster.change().join(hello, "lab".into(), 0, sender, self.now);
         self.workers.insert(
             id,
-            Script { orders, heartbeat, releases: Vec::new(), order: None, is_silent: false },
+            Script {
+                orders,
+                heartbeat,
+                releases: Vec::new(),
+                order: None,
+                is_silent: false,
+                steps: self.steps,
+            },
         );
     }
 
@@ -98,6 +117,7 @@ impl Stage {
                             generation,
                             gang,
                             step: Some(1),
+                            loss: script.steps.then_some(1.0),
                             phase: Phase::Training.into(),
                             ..Holding::default()
                         });
@@ -151,7 +171,7 @@ fn a_silent_or_stalled_member_is_replaced_without_the_store() {
 fn a_drained_worker_saves_only_what_would_be_lost() {
     let mut stage = Stage::new(2);
     for (id, saves) in [(0, false), (1, true)] {
-        stage.cluster.change().drained.insert(format!("w{id}"));
+        stage.cluster.change().drained.insert(format!("w{id}"), "lab".into());
         stage.pass(1);
         assert_eq!(stage.script(id).releases, [saves]);
     }
@@ -177,7 +197,7 @@ fn only_the_current_generation_can_end_a_run() {
 
 #[test]
 fn a_run_that_kills_its_workers_is_given_up() {
-    let mut stage = Stage::new(1);
+    let mut stage = Stage::with(1, false);
     for id in 0..5 {
         assert_eq!(stage.failure(), None);
         stage.cluster.change().lose(id, "has ended");
@@ -185,6 +205,34 @@ fn a_run_that_kills_its_workers_is_given_up() {
         stage.pass(1);
     }
     assert!(stage.failure().unwrap().contains("w4 has ended"));
+}
+
+#[test]
+fn a_worker_that_dies_again_and_again_loses_the_run_to_another() {
+    let mut stage = Stage::with(1, false);
+    stage.join(1, None);
+    stage.cluster.change().drained.insert("w1".into(), "lab".into());
+    for id in [0, 100] {
+        stage.cluster.change().lose(id, "has ended");
+        stage.join(id + 100, None);
+        stage.pass(1);
+    }
+    stage.cluster.change().drained.clear();
+    stage.pass(1);
+    assert_eq!((stage.slots(200), stage.slots(1), stage.failure()), (vec![], vec![24], None));
+}
+
+#[test]
+fn newcomers_that_are_unfit_or_small_do_not_fail_a_run() {
+    let mut stage = Stage::new(1);
+    (stage.holding(0).slot_bytes, stage.steps) = (Some(1), false);
+    for id in 1..=8 {
+        stage.join(id, None);
+        stage.pass(1);
+        stage.holding(id).set_phase([Phase::Unfit, Phase::OutOfMemory][id as usize % 2]);
+        stage.pass(1);
+    }
+    assert_eq!((stage.slots(0), stage.failure()), (vec![24], None));
 }
 
 #[test]

@@ -24,7 +24,7 @@ impl Pool {
                 () if worker.holding().is_some() => "saving",
                 () if worker.is_predicting() => "predicting",
                 () if !worker.jobs.is_empty() => "preparing",
-                () if self.drained.contains(&name) => "drained",
+                () if self.is_drained(worker) => "drained",
                 () => "idle",
             };
             let RunKey { mut study, run, .. } = worker.assigned.clone().unwrap_or_default();
@@ -55,6 +55,15 @@ impl Pool {
             }
         };
         let mut workers: Vec<_> = self.workers.values().map(status).collect();
+        let absent = self
+            .drained
+            .keys()
+            .filter(|name| self.workers.values().all(|own| own.offer.name != **name));
+        workers.extend(absent.map(|name| WorkerStatus {
+            name: name.clone(),
+            state: "drained and away".into(),
+            ..WorkerStatus::default()
+        }));
         workers.sort_by(|a, b| a.name.cmp(&b.name));
         workers
     }
@@ -95,7 +104,7 @@ impl Pool {
         };
         let latest = &gang.latest;
         (status.step, status.loss, status.generation) =
-            (latest.step.unwrap_or(0), latest.loss, gang.number);
+            (latest.step.unwrap_or(status.step), latest.loss, gang.number);
         (status.resumed_from, status.device_hours) =
             (latest.resumed_from, latest.device_seconds / 3600.0);
         let Some(generation) = &gang.generation else {

@@ -9,6 +9,7 @@ use willis_proto::holding::Phase;
 use willis_proto::{Assign, Heartbeat, Holding, Offer, Order, Release, RunKey, order};
 
 use super::deck::Dealt;
+use super::pacing::MEMORY;
 use crate::schedule::Hand;
 
 /// How long a worker that others cannot reach is first kept out of gangs. Each further time doubles it.
@@ -33,6 +34,12 @@ pub struct Worker {
     pub jobs: Vec<Dealt>,
     /// At first a guess. Gangs then measure their members against each other.
     pub speed: f64,
+    /// When that was.
+    pub measured: Option<Instant>,
+    /// Whether it has taken a step since it last failed. If not, a failure says nothing of the run.
+    pub is_proven: bool,
+    /// Whether its last release asked for a checkpoint. One from before this call may have.
+    pub must_save: bool,
     is_remote: bool,
     orders: Orders,
     orders_sent: u64,
@@ -41,10 +48,17 @@ pub struct Worker {
     rests_until: Option<Instant>,
 }
 
+fn guess_speed(offer: &Offer) -> f64 {
+    if offer.device == "cpu" { offer.threads.max(1).into() } else { 1.0 }
+}
+
 impl Worker {
     pub fn new(offer: Offer, owner: String, call: u64, orders: Orders, now: Instant) -> Self {
         Self {
-            speed: if offer.device == "cpu" { offer.threads.max(1).into() } else { 1.0 },
+            speed: guess_speed(&offer),
+            measured: None,
+            is_proven: false,
+            must_save: true,
             is_remote: !offer
                 .ring_address
                 .parse()
@@ -76,6 +90,12 @@ impl Worker {
             self.rests_until = Some(now + REST);
         }
         (self.heartbeat, self.heard) = (heartbeat, now);
+        self.is_proven |= self
+            .holding()
+            .is_some_and(|held| held.phase() == Phase::Training && held.loss.is_some());
+        if self.measured.take_if(|then| now.duration_since(*then) > MEMORY).is_some() {
+            self.speed = guess_speed(&self.offer);
+        }
         if self.has_no_orders() {
             self.assigned = self
                 .holding()
@@ -144,6 +164,7 @@ impl Worker {
     }
 
     pub fn release(&mut self, save: bool) {
+        self.must_save = save;
         (self.assigned, self.orders_sent) = (None, self.orders_sent + 1);
         self.send(order::Body::Release(Release { save }));
     }

@@ -51,7 +51,10 @@ pub async fn check_or_record(
     };
     let recorded = first_recorded(store, &format!("{folder}/{DATA}"), async { Ok(&ours) }).await?;
     ours.check_same(&recorded).with_context(|| {
-        format!("{store} holds a study {:?} with other data; give this one a new name", study.name)
+        format!(
+            "{store} holds a study {:?} with other data; give this one a new name, or delete that",
+            study.name
+        )
     })?;
     store
         .put_object(&format!("{folder}/{SPLIT}"), serde_json::to_vec_pretty(&study.folds)?.into())
@@ -72,7 +75,7 @@ pub async fn check_or_record(
         let recorded = first_recorded(store, &name(model), async { Ok(&ours) }).await?;
         ours.check_same(&recorded).with_context(|| {
             format!(
-                "{store} holds a different model {:?} of study {:?}; give the model or the study a new name",
+                "{store} holds a different model {:?} of study {:?}; give the model or the study a new name, or delete the study",
                 model.name, study.name
             )
         })?;

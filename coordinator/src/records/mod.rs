@@ -3,7 +3,7 @@
 mod definition;
 mod run;
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -111,6 +111,10 @@ impl Term {
         format!("{}/terms/{number}.json", self.folder)
     }
 
+    pub fn is_first(&self) -> bool {
+        self.number == 1
+    }
+
     /// A file that is there for as long as the store is.
     pub fn landmark(&self) -> String {
         self.claim_name(self.number)
@@ -135,7 +139,7 @@ impl Term {
     }
 
     /// The names of the manifests of all runs.
-    pub async fn run_manifests(&self) -> willis_store::Result<HashSet<String>> {
+    pub async fn run_manifests(&self) -> willis_store::Result<BTreeSet<String>> {
         let names = self.store.list(&format!("{}/runs", self.folder)).await?;
         Ok(names.into_iter().filter(|name| name.ends_with(".json")).collect())
     }

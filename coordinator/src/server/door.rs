@@ -1,7 +1,7 @@
 //! The calls that workers make.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -18,6 +18,9 @@ use willis_store::Folder;
 use super::gate::{Gate, caller};
 use crate::pool::Cluster;
 use crate::service::Service;
+
+/// How long transfers may take to catch up once the store is back.
+const AFTER_OUTAGE: Duration = Duration::from_secs(900);
 
 #[derive(Clone)]
 pub(crate) struct Door {
@@ -104,7 +107,10 @@ impl Door {
             && self.gate.check(claims).is_ok()
         {
             match (body, &self.service) {
-                (Some(Body::Heartbeat(heartbeat)), _) => {
+                (Some(Body::Heartbeat(mut heartbeat)), _) => {
+                    // No other worker would do better, and this one may hold hours of unsaved work.
+                    heartbeat.is_overdue &=
+                        !(heartbeat.awaits_store && willis_store::had_outage_within(AFTER_OUTAGE));
                     let mut pool = self.cluster.look();
                     if !pool.is_connected(id, call) {
                         return;

@@ -18,6 +18,7 @@ pub(crate) struct Gate {
     pub secret: Secret,
     /// Without one, nothing is listed or revoked.
     store: Option<Folder>,
+    beside_secret: Option<Folder>,
     lists: Mutex<Lists>,
 }
 
@@ -62,18 +63,25 @@ impl Lists {
 
 impl Gate {
     pub fn new(secret: Secret) -> Self {
-        Self { secret, store: None, lists: Mutex::default() }
+        Self { secret, store: None, beside_secret: None, lists: Mutex::default() }
     }
 
     /// A damaged revocation is an error, since passing over it would admit a token.
-    pub async fn open(secret: Secret, store: &Folder) -> willis_store::Result<Self> {
+    pub async fn open(
+        secret: Secret,
+        store: &Folder,
+        beside_secret: Option<Folder>,
+    ) -> willis_store::Result<Self> {
         let seen = read_all(store, SEEN)
             .await?
             .into_iter()
             .map(|claims| (Digest::of_value(&claims), claims));
-        let lists =
+        let mut lists =
             Lists { seen: seen.collect(), revocations: read_all(store, REVOCATIONS).await? };
-        Ok(Self { secret, store: Some(store.clone()), lists: lists.into() })
+        if let Some(folder) = &beside_secret {
+            lists.revocations.extend(read_all::<Revocation>(folder, "").await?);
+        }
+        Ok(Self { secret, beside_secret, store: Some(store.clone()), lists: lists.into() })
     }
 
     /// Lets calls pass that have a token of a fitting role, and adds its claims to them.
@@ -154,6 +162,12 @@ impl Gate {
                     &revocation,
                 )
                 .await?;
+        }
+        if let Some(folder) = &self.beside_secret {
+            // A secret that is mounted cannot be written beside.
+            let _ = folder
+                .commit(&format!("{}.json", Digest::of_value(&revocation)), &revocation)
+                .await;
         }
         self.lists().revocations.push(revocation.clone());
         Ok(self.list(|own| revocation.names(own)))

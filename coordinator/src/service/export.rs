@@ -11,6 +11,7 @@ use willis_store::{Folder, Object, encode_manifest};
 use willis_study::Bundle;
 
 use super::{Service, refusal};
+use crate::ensemble::{PostProcessing, Tested, post_processing_name, test_prefix};
 use crate::records::{FINDINGS, RESULT, RunResult, latest_report, study_folder};
 
 /// Well below gRPC's usual limit of 4 MiB a message.
@@ -66,6 +67,45 @@ impl Export {
         ensure!(!is_empty, "no run of {study} is finished");
         for (folder, size) in ensembles {
             self.send_bundle(folder, size, &format!("models{}", &folder[runs.len()..])).await?;
+            self.send_combined(folder, size, &format!("predictions{}", &folder[runs.len()..]))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// The masks after post-processing, and those of the latest test set.
+    async fn send_combined(&self, folder: &str, size: usize, to: &str) -> anyhow::Result<()> {
+        let (store, mut sets) = (&self.store, Vec::new());
+        if let Some(chosen) =
+            store.manifest::<PostProcessing>(&post_processing_name(folder, size)).await?
+        {
+            sets.extend(
+                chosen
+                    .folds
+                    .into_iter()
+                    .map(|(fold, masks)| (format!("post-processed/fold-{fold}"), masks)),
+            );
+        }
+        let records = store
+            .list_files(folder)
+            .await?
+            .into_iter()
+            .filter(|file| file.name.starts_with(&test_prefix(folder, size)));
+        if let Some(record) = records.max_by_key(|file| file.modified) {
+            let tested: Tested = store.manifest(&record.name).await?.context("it was deleted")?;
+            sets.push(("test".into(), tested.plain));
+            sets.extend(tested.post_processed.map(|masks| ("post-processed/test".into(), masks)));
+        }
+        for (set, masks) in
+            sets.into_iter().filter(|(set, masks)| set == "test" || !masks.steps.is_empty())
+        {
+            for name in store.list(&masks.folder).await? {
+                self.send(
+                    format!("{to}/{set}{}", &name[masks.folder.len()..]),
+                    store.read(&name).await?,
+                )
+                .await?;
+            }
         }
         Ok(())
     }

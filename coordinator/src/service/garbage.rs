@@ -43,6 +43,17 @@ fn ancestor(name: &str, depth: usize) -> Option<&str> {
     Some(&name[..name.match_indices('/').nth(depth - 1)?.0])
 }
 
+/// Whether a file is in one of the folders that attempts at a run make, and not a user's own.
+fn is_in_an_attempt(name: &str) -> bool {
+    let parts: Vec<_> = name.split('/').collect();
+    let is_numbered = |folder: &str, start| {
+        folder
+            .strip_prefix(start)
+            .is_some_and(|end: &str| end.bytes().all(|own| own.is_ascii_hexdigit()))
+    };
+    matches!(parts[..], [_, _, "runs", _, _, _, folder, _, ..] if folder == "checkpoints" || is_numbered(folder, "bundle-") || is_numbered(folder, "term-"))
+}
+
 async fn find(store: &Folder) -> willis_store::Result<Vec<Listed>> {
     // Before the studies, each of which says what it uses before it writes that.
     let mut garbage = Vec::new();
@@ -68,7 +79,7 @@ async fn find(store: &Folder) -> willis_store::Result<Vec<Listed>> {
 
     let (names, mut runs) =
         (BTreeSet::from_iter(files.iter().map(|file| &*file.name)), BTreeMap::<_, Vec<_>>::new());
-    for file in files.iter().filter(|file| file.name.split('/').nth(2) == Some("runs")) {
+    for file in files.iter().filter(|file| is_in_an_attempt(&file.name)) {
         runs.entry(ancestor(&file.name, RUN_DEPTH)).or_default().push(file);
     }
     for (run, files) in runs.into_iter().filter_map(|(run, files)| Some((run?, files))) {

@@ -17,7 +17,7 @@ pub struct Submission {
     pub origin: Origin,
     /// Those that its token had then.
     pub roots: Roots,
-    /// The addresses of its datasets.
+    /// The folders of its datasets, pretrained weights and other tools' predictions.
     pub data: Vec<String>,
     /// Of the first submission, in seconds since 1970.
     pub time: u64,

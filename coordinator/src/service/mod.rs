@@ -3,6 +3,7 @@
 mod export;
 mod garbage;
 mod journal;
+mod life;
 mod logbook;
 mod studies;
 mod submission;
@@ -52,6 +53,8 @@ pub struct ServiceOptions {
     pub http: Option<SocketAddr>,
     /// Yields its TLS key, and checks its tokens.
     pub secret: Secret,
+    /// A second place for revocations, so that they hold for any store that is served with the secret.
+    pub beside_secret: Option<Folder>,
     /// See the type.
     pub match_pretrained: MatchPretrained,
     /// This process's log lines that concern a study.
@@ -74,7 +77,16 @@ pub(crate) struct Service {
 
 /// Serves until `stop` is cancelled, or a newer coordinator claims the store. Gangs train on.
 pub async fn serve(options: ServiceOptions, stop: CancellationToken) -> anyhow::Result<()> {
-    let ServiceOptions { store, roots, listen, http, secret, match_pretrained, mut logs } = options;
+    let ServiceOptions {
+        store,
+        roots,
+        listen,
+        http,
+        secret,
+        beside_secret,
+        match_pretrained,
+        mut logs,
+    } = options;
     // First, because a coordinator that cannot listen must not displace one that does.
     let server = Server::bind(listen)?;
     let probes = match http {
@@ -86,9 +98,11 @@ pub async fn serve(options: ServiceOptions, stop: CancellationToken) -> anyhow::
         None => None,
     };
     willis_store::wait_out_outages();
-    let Some(opened) =
-        stop.run_until_cancelled(Service::open(&store, roots, secret, match_pretrained)).await
-    else {
+    let opening = async {
+        let service = Service::open(&store, roots, match_pretrained).await?;
+        anyhow::Ok((service, Arc::new(Gate::open(secret, &store, beside_secret).await?)))
+    };
+    let Some(opened) = stop.run_until_cancelled(opening).await else {
         return Ok(());
     };
     let (service, gate) = opened?;
@@ -144,10 +158,12 @@ impl Service {
     async fn open(
         store: &Folder,
         roots: Roots,
-        secret: Secret,
         match_pretrained: MatchPretrained,
-    ) -> anyhow::Result<(Arc<Self>, Arc<Gate>)> {
+    ) -> anyhow::Result<Arc<Self>> {
         let term = Term::claim(store, FOLDER.into()).await?;
+        if term.is_first() {
+            tracing::info!("no coordinator has served {store} before, so it has no studies yet");
+        }
         let service = Arc::new(Self {
             cluster: Cluster::default(),
             term,
@@ -160,12 +176,12 @@ impl Service {
             has_had_gpu: Arc::new(store.manifest::<bool>(GPU_MARK).await?.is_some().into()),
             collecting: Arc::default(),
         });
-        let (gate, drained) = (Gate::open(secret, store).await?, read_all(store, DRAINED).await?);
-        service.cluster.change().drained.extend::<Vec<String>>(drained);
+        let drained = read_all(store, DRAINED).await?;
+        service.cluster.change().drained.extend::<Vec<(String, String)>>(drained);
         if service.recover().await? > 0 {
             service.cluster.change().quiet_until = Some(Instant::now() + QUIET);
         }
-        Ok((service, gate.into()))
+        Ok(service)
     }
 
     async fn do_chores(&self) -> std::convert::Infallible {
@@ -203,21 +219,23 @@ impl Service {
     pub async fn drain(&self, caller: &Claims, worker: &str, undo: bool) -> Result<bool, Status> {
         let mut named = self.cluster.look().workers(Instant::now());
         named.retain(|own| own.name == worker);
-        let is_drained = self.cluster.look().drained.contains(worker);
-        if named.is_empty() && !is_drained {
+        let drainer = self.cluster.look().drained.get(worker).cloned();
+        if named.is_empty() {
             return Err(Status::not_found(format!(
                 "no worker is named {worker:?}; `willis status` lists them"
             )));
         }
         if caller.role != Role::Admin
-            && (named.is_empty() || named.iter().any(|own| own.owner != caller.user))
+            && drainer.as_ref() != Some(&caller.user)
+            && named.iter().any(|own| own.owner != caller.user)
         {
             return Err(Status::permission_denied(format!(
                 "only an admin, or the user of its token, can do that to {worker}"
             )));
         }
-        let is_free = named.iter().all(|own| matches!(&*own.state, "idle" | "drained"));
-        if is_drained != undo {
+        let is_free =
+            named.iter().all(|own| own.state == "idle" || own.state.starts_with("drained"));
+        if drainer.is_some() != undo {
             return Ok(is_free);
         }
         self.check_term().await?;
@@ -226,8 +244,8 @@ impl Service {
             self.store.delete(&name).await.map_err(refusal)?;
             self.cluster.change().drained.remove(worker);
         } else {
-            let _ = self.store.commit(&name, &worker).await.map_err(refusal)?;
-            self.cluster.change().drained.insert(worker.into());
+            let _ = self.store.commit(&name, &(worker, &caller.user)).await.map_err(refusal)?;
+            self.cluster.change().drained.insert(worker.into(), caller.user.clone());
         }
         tracing::info!(
             "{} has {} {worker}",

@@ -1,23 +1,18 @@
-//! The studies that the service knows: running them, ending them, and telling of them.
+//! The studies that the service knows: who may see them, and what is told of them.
 
-use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use anyhow::anyhow;
-use futures::FutureExt;
-use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
-use tracing::Instrument;
-use willis_proto::{Claims, Role, StudyStatus};
-use willis_store::{Error, Roots};
-use willis_study::{Study, StudyFile};
 
-use super::journal::{self, Entry, Submission};
+use willis_proto::{Claims, Role, StudyStatus};
+use willis_report::PAGE;
+use willis_store::Roots;
+
+use super::journal::{self, Submission};
 use super::{Service, refusal};
-use crate::conduct::{Mode, Venue, conduct};
-use crate::pool::Starting;
+
 use crate::records;
 use crate::tracker::Tracker;
 
@@ -75,15 +70,13 @@ impl Record {
     }
 
     /// Its results tell of its scans, so a token with data roots sees only studies within those.
-    fn is_readable_by(&self, caller: &Claims) -> bool {
+    pub fn is_readable_by(&self, caller: &Claims) -> bool {
         let is_covered =
             |roots: Roots| self.submission.data.iter().all(|address| roots.allow(address));
-        self.is_changeable_by(caller)
-            || caller.data_roots.is_empty()
-            || Roots::new(&caller.data_roots).is_ok_and(is_covered)
+        caller.data_roots.is_empty() || Roots::new(&caller.data_roots).is_ok_and(is_covered)
     }
 
-    fn bytes(&self) -> MutexGuard<'_, (u64, Option<Instant>)> {
+    pub fn bytes(&self) -> MutexGuard<'_, (u64, Option<Instant>)> {
         self.bytes.lock().expect("no holder of the lock panics")
     }
 }
@@ -111,35 +104,6 @@ impl Service {
         }
     }
 
-    /// Reads the journal, and takes up the studies that were running. Returns their number.
-    pub(super) async fn recover(self: &Arc<Self>) -> anyhow::Result<usize> {
-        let mut running = 0;
-        for (name, number) in journal::last_entries(&self.store).await? {
-            let mut entry = journal::read(&self.store, &name, number).await;
-            let is_damaged =
-                |error: &anyhow::Error| matches!(error.downcast_ref(), Some(Error::Damaged { .. }));
-            if let Err(error) = &entry
-                && is_damaged(error)
-            {
-                tracing::error!("{error}; the entry before it counts, if there is one");
-                entry = journal::read(&self.store, &name, number - 1).await;
-                if entry.is_err() {
-                    continue;
-                }
-            }
-            match entry? {
-                Entry { submission, ended: Some(status) } => {
-                    self.remember(name, number, submission, summary(status))
-                }
-                Entry { submission, ended: None } => {
-                    self.start(&name, number, submission, None, self.cluster.starting(&name))?;
-                    running += 1;
-                }
-            }
-        }
-        Ok(running)
-    }
-
     pub(super) fn remember(
         &self,
         name: String,
@@ -162,109 +126,6 @@ impl Service {
         }
     }
 
-    pub(super) async fn resolve(&self, submission: &Submission) -> anyhow::Result<Study> {
-        let roots = self.roots.narrowed_to(&submission.roots);
-        let mut study = Study::resolve(&StudyFile::parse(&submission.origin)?, &roots).await?;
-        (self.match_pretrained)(&mut study).await?;
-        Ok(study)
-    }
-
-    /// On a thread of its own, where its planning and scoring keep nobody waiting.
-    pub(super) fn start(
-        self: &Arc<Self>,
-        name: &str,
-        entry: u64,
-        submission: Submission,
-        study: Option<Study>,
-        starting: Starting,
-    ) -> anyhow::Result<()> {
-        let tracker = Arc::new(Tracker::new(name, &submission.owner, submission.time));
-        study.iter().for_each(|study| tracker.list_runs(study));
-        let venue = Venue {
-            cluster: self.cluster.clone(),
-            store: self.store.clone(),
-            owner: submission.owner.as_str().into(),
-            tracker: tracker.clone(),
-            mode: Mode::Service { revision: entry, has_had_gpu: self.has_had_gpu.clone() },
-            collecting: self.collecting.clone(),
-        };
-        let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
-        let standing = Standing::Live {
-            tracker: tracker.clone(),
-            stop: stop.clone(),
-            stopped: stopped.clone(),
-        };
-        self.remember(name.into(), entry, submission.clone(), standing);
-        let (service, runtime, span) =
-            (self.clone(), Handle::current(), tracing::error_span!("study", study = name));
-        let thread = move || {
-            let _stopped = stopped.drop_guard();
-            let work = async {
-                let study = match study {
-                    Some(study) => study,
-                    None => service.resolve(&submission).await?,
-                };
-                conduct(study, venue, starting).await.map(|(report, _)| report.report)
-            };
-            let life = async {
-                let outcome = AssertUnwindSafe(work)
-                    .catch_unwind()
-                    .await
-                    .unwrap_or_else(|_| Err(anyhow!("the coordinator panicked")));
-                let mut status = tracker.status(&service.cluster);
-                (status.state, status.reason, status.report) = match outcome {
-                    Ok(report) => ("finished".into(), String::new(), Some(report)),
-                    Err(error) => ("failed".into(), format!("{error:#}"), None),
-                };
-                match &status.report {
-                    Some(report) => tracing::info!("finished; the report is {report}"),
-                    None => tracing::error!("failed: {}", status.reason),
-                }
-                let (state, reason) = (status.state.clone(), status.reason.clone());
-                if let Err(error) = service.conclude(entry, &submission, status).await {
-                    tracing::error!("cannot record that: {error:#}");
-                    tracker.set_stage(
-                        "failed",
-                        if state == "failed" { reason } else { format!("{error:#}") },
-                    );
-                }
-            };
-            runtime.block_on(stop.run_until_cancelled(life.instrument(span)));
-        };
-        std::thread::Builder::new().name("study".into()).spawn(thread)?;
-        Ok(())
-    }
-
-    /// Ends the revision with this entry, unless something else has come after that.
-    pub(super) async fn conclude(
-        &self,
-        entry: u64,
-        submission: &Submission,
-        mut status: StudyStatus,
-    ) -> anyhow::Result<()> {
-        anyhow::ensure!(!self.term.is_superseded().await, "a newer coordinator has taken over");
-        for run in
-            status.runs.iter_mut().filter(|run| !matches!(&*run.state, "finished" | "failed"))
-        {
-            (run.state, run.reason, run.seconds_left, run.samples_per_s) =
-                ("cancelled".into(), String::new(), None, None);
-            run.workers.clear();
-        }
-        (status.workers, status.seconds_left) = (0, None);
-        let (name, ours) =
-            (status.study.clone(), Entry { submission: submission.clone(), ended: Some(status) });
-        self.store.delete_all(&records::dealt_folder(&name)).await?;
-        let bytes = self.measure(&name).await?.1;
-        let _ = journal::follow(&self.store, &name, entry, &ours).await?;
-        if let Entry { submission, ended: Some(status) } =
-            journal::read(&self.store, &name, entry + 1).await?
-        {
-            self.record(&name).iter().for_each(|record| record.bytes().0 = bytes);
-            self.remember(name, entry + 1, submission, summary(status));
-        }
-        Ok(())
-    }
-
     /// With its runs.
     pub async fn status(&self, record: &Record) -> Result<StudyStatus, Status> {
         let read = async {
@@ -276,11 +137,23 @@ impl Service {
                     .and_then(|entry| entry.ended)
                     .unwrap_or_else(|| *summary.clone()),
             };
-            if status.report.is_some()
-                && let Some(folder) = records::latest_report(&self.store, &record.name).await?
+            let own = format!("/{}/reports/", records::study_folder(&record.name));
+            if let Some((then, page)) =
+                status.report.clone().as_deref().and_then(|page| page.rsplit_once(&own))
             {
-                let outcome = self.store.read(&format!("{folder}/{}", records::OUTCOME)).await?;
-                status.result_json = Some(String::from_utf8(outcome.into())?);
+                let outcome = format!("{}{}", &own[1..], page.replace(PAGE, records::OUTCOME));
+                status.result_json =
+                    Some(String::from_utf8(self.store.read(&outcome).await?.into())?);
+                status.report = Some(format!("{}{own}{page}", self.store));
+                // The store may have moved since.
+                let start = |store: String| {
+                    serde_json::json!(store + "/").to_string().trim_end_matches('"').to_owned()
+                };
+                let (then, now) = (start(then.into()), start(self.store.to_string()));
+                let results = status.runs.iter_mut().flat_map(|run| &mut run.result_json);
+                results
+                    .chain(&mut status.result_json)
+                    .for_each(|json| *json = json.replace(&then, &now));
             }
             anyhow::Ok(StudyStatus { bytes: record.bytes().0, ..status })
         };

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use tokio::sync::OwnedMutexGuard;
 use tonic::Status;
-use willis_proto::{Claims, Reclaimed, StudyStatus};
-use willis_store::Roots;
+use willis_proto::{Claims, Reclaimed, Role, StudyStatus};
+use willis_store::{Folder, Roots, folder_and_name};
 use willis_study::{Origin, Study, StudyFile, check_name};
 
 use super::journal::{self, Entry, Submission};
@@ -16,6 +16,21 @@ use crate::records::{self, DATA, IDENTITY};
 
 /// Each has a thread, and its cases' surveys in memory.
 const MAX_RUNNING_STUDIES: usize = 200;
+
+/// The folders that a study's results tell of.
+fn sources(study: &Study) -> anyhow::Result<Vec<String>> {
+    let mut folders: Vec<_> =
+        [&study.dataset].into_iter().chain(&study.test).map(|own| own.folder.clone()).collect();
+    for address in
+        study.externals.iter().flat_map(|own| [&own.predictions, &own.test_predictions]).flatten()
+    {
+        folders.push(Folder::open(address)?);
+    }
+    for pretrained in study.models.iter().flat_map(|model| &model.pretrained) {
+        folders.push(folder_and_name(&pretrained.file)?.0);
+    }
+    Ok(folders.iter().map(Folder::to_string).collect())
+}
 
 impl Service {
     pub async fn submit(
@@ -42,7 +57,15 @@ impl Service {
                 "there is a study {other:?}; give this one a name that differs in more than case"
             )));
         }
-        let earlier = self.record(&name);
+        let earlier = self.record(&name).map(|_| self.to_read(caller, &name)).transpose()?;
+        if earlier.is_none()
+            && caller.role != Role::Admin
+            && self.is_recorded(&name).await.map_err(refusal)?
+        {
+            return Err(Status::permission_denied(format!(
+                "the store has a study {name:?} from `willis train`, which only an admin can take over; give yours another name"
+            )));
+        }
         let owner =
             earlier.as_ref().map_or(&caller.user, |earlier| &earlier.submission.owner).clone();
         let time = earlier
@@ -50,11 +73,7 @@ impl Service {
             .map_or(willis_proto::now().as_secs(), |earlier| earlier.submission.time);
         let mut submission = Submission { owner, origin, roots, data: Vec::new(), time };
         let study = self.resolve(&submission).await.map_err(invalid)?;
-        submission.data = [&study.dataset]
-            .into_iter()
-            .chain(&study.test)
-            .map(|own| own.folder.to_string())
-            .collect();
+        submission.data = sources(&study).map_err(invalid)?;
 
         let is_same = |earlier: &&Arc<Record>| {
             (&earlier.submission.origin.text, &earlier.submission.data)
@@ -82,20 +101,21 @@ impl Service {
         }
     }
 
+    async fn is_recorded(&self, study: &str) -> willis_store::Result<bool> {
+        let name = format!("{}/{DATA}", records::study_folder(study));
+        Ok(self.store.manifest::<serde::de::IgnoredAny>(&name).await?.is_some())
+    }
+
     /// Refuses a study whose name stands for something else. That of a new name is settled by workers.
     async fn check_meaning(&self, study: &Study, replaced: Option<&Record>) -> anyhow::Result<()> {
-        let name = format!("{}/{DATA}", records::study_folder(&study.name));
-        let is_recorded = async || {
-            self.store.manifest::<serde::de::IgnoredAny>(&name).await.map(|own| own.is_some())
-        };
         if let Some(replaced) = replaced.filter(|own| own.is_running())
-            && !is_recorded().await?
+            && !self.is_recorded(&study.name).await?
             && let Ok(earlier) = self.resolve(&replaced.submission).await
         {
             // One that is unusable has no meaning to keep.
             let _ = PreparedData::check(earlier, &self.store).await;
         }
-        if is_recorded().await? {
+        if self.is_recorded(&study.name).await? {
             PreparedData::check(study.clone(), &self.store).await?;
         }
         Ok(())

@@ -201,7 +201,8 @@ impl Trainer {
         let last = pieces.pop().expect("a member has a slot");
         let mut sums = vec![0.0; settings.batch * loss.sums_per_sample()];
         for &piece in &pieces {
-            sums[place(piece)].copy_from_slice(&read(self.sums(&self.pass(piece.0), piece.1))?);
+            let pass = self.pass(piece.0);
+            sums[place(piece)].copy_from_slice(&read(self.sums(&pass, piece.1))?);
         }
         let is_overlapped = gang.size() > 1 && matches!(compute.kernels, Kernels::Cpu(_));
         let pass = self.pass(last.0);

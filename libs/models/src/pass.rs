@@ -1,6 +1,6 @@
 //! The weights of one forward pass, and what it leaves behind.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -50,6 +50,19 @@ impl Drop for Finish {
     }
 }
 
+/// Burn frees a graph's activations only in a backward pass through that graph. So a pass that is
+/// given up takes one through a single value of this parameter.
+#[derive(Default)]
+struct Sweeper(OnceCell<Tensor<1>>);
+
+impl Drop for Sweeper {
+    fn drop(&mut self) {
+        if let Some(parameter) = self.0.take() {
+            parameter.narrow(0, 0, 1).backward();
+        }
+    }
+}
+
 struct Taps {
     sender: Sender<Option<Part>>,
     arrivals: RefCell<Arrivals>,
@@ -68,6 +81,8 @@ pub struct Pass {
     /// What the batch norms found, by the parameter that it updates.
     observed: RefCell<BTreeMap<usize, Tensor<1>>>,
     watched: RefCell<BTreeMap<String, Option<Map>>>,
+    /// Last, so that it is dropped after all that is part of the graph.
+    sweeper: Sweeper,
 }
 
 impl Pass {
@@ -91,6 +106,7 @@ impl Pass {
             training: None,
             observed: RefCell::default(),
             watched: RefCell::default(),
+            sweeper: Sweeper::default(),
         }
     }
 
@@ -129,7 +145,8 @@ impl Pass {
     }
 
     /// What [`Self::gradient`] would return, and the backward pass that makes it arrive.
-    pub fn backward_in_parts(self, loss: Tensor<1>) -> (Arrivals, impl FnOnce()) {
+    pub fn backward_in_parts(mut self, loss: Tensor<1>) -> (Arrivals, impl FnOnce()) {
+        self.sweeper.0.take();
         let Taps { sender, arrivals } = self.taps.expect("the pass is tapped");
         let mut arrivals = arrivals.into_inner();
         for (statistic, sum) in self.observed.into_inner() {
@@ -144,7 +161,8 @@ impl Pass {
     /// The gradient of a loss that was computed in this pass. After a training pass, the batch
     /// norms' statistics follow it, summed over this member's samples. So the result is laid out
     /// like the whole buffer, and adds up over a gang.
-    pub fn gradient(self, loss: Tensor<1>) -> Tensor<1> {
+    pub fn gradient(mut self, loss: Tensor<1>) -> Tensor<1> {
+        self.sweeper.0.take();
         let mut gradients = loss.backward();
         let learned = self
             .values
@@ -186,6 +204,9 @@ impl Pass {
     /// A parameter, for use on `input`.
     pub(crate) fn get<const D: usize>(&self, param: Param, input: &Tensor<D>) -> Tensor<1> {
         let values = self.values[param.0].1.clone().expect("the buffer holds this parameter");
+        if self.tracked && self.values[param.0].0 == Kind::Learned {
+            self.sweeper.0.get_or_init(|| values.clone());
+        }
         let Some(Taps { sender, arrivals }) = &self.taps else { return values };
         let (sender, place) = (sender.clone(), self.places[param.0].clone());
         arrivals.borrow_mut().expected.push(place.clone());

@@ -12,7 +12,7 @@ mod roots;
 pub use self::address::resolve_address;
 pub use self::folder::{Created, Folder, Listed, folder_and_name, read_file};
 pub use self::manifest::{Digest, Object, encode_manifest};
-pub use self::outage::wait_out_outages;
+pub use self::outage::{had_outage_within, wait_out_outages};
 pub use self::roots::Roots;
 
 /// A failure to reach or trust stored data.

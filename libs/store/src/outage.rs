@@ -1,6 +1,7 @@
 //! Waiting for storage that is out of reach.
 
 use std::io::ErrorKind;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,16 @@ const PAUSE: Duration = Duration::from_secs(1);
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 static IS_PATIENT: AtomicBool = AtomicBool::new(false);
+
+static LAST_OUTAGE: Mutex<Option<Instant>> = Mutex::new(None);
+
+/// Whether this process has had to wait for storage within that time.
+pub fn had_outage_within(time: Duration) -> bool {
+    LAST_OUTAGE
+        .lock()
+        .expect("no holder of the lock panics")
+        .is_some_and(|then| then.elapsed() < time)
+}
 
 /// From now on, this process repeats requests for as long as their failure may pass.
 pub fn wait_out_outages() {
@@ -28,6 +39,7 @@ pub(crate) async fn persist<T, F: Future<Output = Result<T>>>(
         matches!(error, Error::Access { may_pass: true, .. }) && IS_PATIENT.load(Ordering::Relaxed)
     };
     let warn = |error: &Error, _| {
+        *LAST_OUTAGE.lock().expect("no holder of the lock panics") = Some(Instant::now());
         if warned.is_none_or(|then| then.elapsed() >= WARNING_INTERVAL) {
             tracing::warn!("waiting for storage: {error}");
             warned = Some(Instant::now());

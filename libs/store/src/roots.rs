@@ -11,40 +11,61 @@ use crate::{Error, Folder, Result};
 
 /// Folders and bucket prefixes, with their links resolved. The default allows every address.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Roots(Option<Arc<[String]>>);
+pub struct Roots {
+    below: Option<Arc<[String]>>,
+    /// A root allows none of these, unless it lies within them.
+    hidden: Vec<String>,
+}
+
+fn holds(folder: &str, address: &str) -> bool {
+    address.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
 
 impl Roots {
     /// Allows only what lies below these addresses.
     pub fn new(addresses: &[String]) -> Result<Self> {
         let resolved = addresses.iter().map(|address| Ok(Folder::open(address)?.to_string()));
-        Ok(Self(Some(resolved.collect::<Result<_>>()?)))
+        Ok(Self { below: Some(resolved.collect::<Result<_>>()?), hidden: Vec::new() })
+    }
+
+    /// Without these files and folders, whose links are resolved.
+    #[must_use]
+    pub fn hiding(self, hidden: Vec<String>) -> Self {
+        Self { hidden, ..self }
     }
 
     /// With the links of this machine resolved, for roots that another has sent.
     pub fn here(&self) -> Result<Self> {
-        self.0.as_deref().map_or(Ok(Self(None)), Self::new)
+        let resolved =
+            |own: &String| Folder::open(own).map_or_else(|_| own.clone(), |own| own.to_string());
+        let roots = self.below.as_deref().map_or(Ok(Self::default()), Self::new)?;
+        Ok(roots.hiding(self.hidden.iter().map(resolved).collect()))
     }
 
     /// What both allow.
     pub fn narrowed_to(&self, other: &Self) -> Self {
-        let (Some(own), Some(others)) = (&self.0, &other.0) else {
-            return Self(self.0.clone().or(other.0.clone()));
-        };
-        let own = own.iter().filter(|root| other.allow(root));
-        Self(Some(own.chain(others.iter().filter(|root| self.allow(root))).cloned().collect()))
+        let own = self.below.iter().flat_map(|all| all.iter()).filter(|root| other.allow(root));
+        let others = other.below.iter().flat_map(|all| all.iter()).filter(|root| self.allow(root));
+        let below = self
+            .below
+            .as_ref()
+            .or(other.below.as_ref())
+            .map(|_| own.chain(others).cloned().collect());
+        Self { below, hidden: [&self.hidden[..], &other.hidden].concat() }
     }
 
     /// The first root, unless every address is allowed.
     pub fn first(&self) -> Option<&str> {
-        self.0.as_ref()?.first().map(String::as_str)
+        self.below.as_ref()?.first().map(String::as_str)
     }
 
     /// Whether an address without links or `..` lies below a root.
     pub fn allow(&self, resolved: &str) -> bool {
-        let holds = |root: &String| {
-            resolved.strip_prefix(root).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        let allows = |root: &String| {
+            holds(root, resolved)
+                && self.hidden.iter().all(|hidden| !holds(hidden, resolved) || holds(hidden, root))
         };
-        self.0.as_ref().is_none_or(|roots| roots.iter().any(holds))
+        self.below.as_ref().is_none_or(|roots| roots.iter().any(allows))
     }
 
     /// A folder that refuses to be read where its links lead out of the roots.
@@ -53,7 +74,7 @@ impl Roots {
             Ok(folder) if self.allow(&folder.to_string()) => Ok(folder.confined_to(self.clone())),
             // Other errors would tell what is at that address.
             Err(error) if self.allow(address) && !address.contains("..") => Err(error),
-            Err(error) if self.0.is_none() => Err(error),
+            Err(error) if self.below.is_none() => Err(error),
             _ => Err(self.refusal(address)),
         }
     }
@@ -66,7 +87,7 @@ impl Roots {
 
     /// Refuses a local path that leads elsewhere. One that leads nowhere fails when it is read.
     pub(crate) fn check_path(&self, path: &Path) -> Result<()> {
-        match self.0.as_ref().map(|_| path.canonicalize()) {
+        match self.below.as_ref().map(|_| path.canonicalize()) {
             Some(Ok(real)) if !self.allow(&real.to_string_lossy()) => {
                 Err(self.refusal(&path.to_string_lossy()))
             }
@@ -75,8 +96,11 @@ impl Roots {
     }
 
     fn refusal(&self, address: &str) -> Error {
-        let roots = self.0.as_deref().unwrap_or_default();
-        let reason = format!("it is or leads outside the data roots, which are {roots:?}");
+        let roots = self.below.as_deref().unwrap_or_default();
+        let mut reason = format!("it is or leads outside the data roots, which are {roots:?}");
+        if self.hidden.iter().any(|hidden| roots.iter().any(|root| holds(root, hidden))) {
+            reason += " without the coordinator's store and secret";
+        }
         Error::Address { address: address.into(), reason }
     }
 }
@@ -117,11 +141,21 @@ mod tests {
 
     #[test]
     fn narrowing_keeps_what_both_allow() {
-        let roots = |all: &[&str]| Roots(Some(all.iter().map(|&root| root.into()).collect()));
+        let roots = |all: &[&str]| Roots {
+            below: Some(all.iter().map(|&root| root.into()).collect()),
+            hidden: Vec::new(),
+        };
         let both =
             roots(&["/a", "s3://b/c/d", "/e"]).narrowed_to(&roots(&["/a/x", "s3://b/c", "/f"]));
         assert_eq!(both, roots(&["s3://b/c/d", "/a/x"]));
         assert_eq!(both.narrowed_to(&Roots::default()), both);
         assert!(!roots(&["/a"]).narrowed_to(&roots(&["/ab"])).allow("/ab"));
+        let hiding = roots(&["/a", "/a/store/shown"]).hiding(vec!["/a/store".into()]);
+        assert!(
+            hiding.allow("/a/data")
+                && hiding.allow("/a/store/shown/x")
+                && !hiding.allow("/a/store/x")
+        );
+        assert!(!hiding.narrowed_to(&roots(&["/a/store"])).allow("/a/store/x"));
     }
 }

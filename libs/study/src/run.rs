@@ -64,6 +64,11 @@ impl RunHome {
         format!("{}/checkpoints", self.folder)
     }
 
+    /// The step of a checkpoint's file, by its name.
+    pub fn checkpoint_step(name: &str) -> Option<u64> {
+        name.rsplit_once("-step-")?.1.split('.').next()?.parse().ok()
+    }
+
     /// The manifest that ends its training.
     pub fn trained_name(&self) -> String {
         format!("{}/trained.json", self.folder)

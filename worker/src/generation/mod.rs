@@ -24,6 +24,8 @@ use crate::{Workplace, checkpoint};
 const STORE_ALLOWANCE: Duration = Duration::from_secs(600);
 /// For work of which no earlier time is known. On a GPU that includes compiling.
 const FIRST_ALLOWANCE: Duration = Duration::from_secs(3600);
+/// For moving a state to or from the device.
+const SETUP_ALLOWANCE: Duration = Duration::from_secs(600);
 const RETRY_INTERVAL: Duration = Duration::from_millis(300);
 
 /// Why a member leaves its generation early.
@@ -87,8 +89,10 @@ pub fn take_part(
         samples: Samples::new(&replica.run)?,
     };
     let mut gang = member.form_gang()?;
+    workplace.board.begin(Task::Computing(SETUP_ALLOWANCE));
     member.catch_up(&mut gang)?;
     member.train(&mut gang)?;
+    workplace.board.begin(Task::Computing(SETUP_ALLOWANCE));
     (order.rank == 0).then(|| member.store_weights()).transpose()
 }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use willis_proto::Pace;
+use willis_report::History;
 
 use super::FIRST_ALLOWANCE;
 
@@ -27,6 +28,12 @@ pub struct Stopwatch {
 }
 
 impl Stopwatch {
+    /// Before its first step, it goes by those of earlier generations.
+    pub fn new(history: &History, members: usize) -> Self {
+        let mean = history.device_seconds / (history.steps().max(1) as f64 * members as f64);
+        Self { last: Duration::try_from_secs_f64(mean).unwrap_or_default(), ..Self::default() }
+    }
+
     pub fn record(&mut self, step: Duration, waited: Duration) {
         (self.steps, self.slowest, self.last) =
             (self.steps + 1, self.slowest.max(Some(step)), step);

@@ -20,8 +20,9 @@ use crate::board::Task;
 use crate::checkpoint;
 use crate::loader::Loader;
 
-/// Between checkpoints, unless the study counts steps.
-const SAVE_INTERVAL: Duration = Duration::from_secs(180);
+/// Between checkpoints, unless the study counts steps: half the replica's age, within these. A worker
+/// that never lives long thus still gets its run further.
+const SAVE_INTERVALS: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(180)];
 /// Between comparisons of the replicas, besides those before a checkpoint.
 const COMPARE_INTERVAL: Duration = Duration::from_secs(60);
 /// The weight of the newest step in the loss that is reported.
@@ -35,8 +36,11 @@ impl Member<'_> {
         let (board, first_step) = (&workplace.board, replica.read(|own| own.trainer.steps_taken()));
         let loader =
             Loader { run, samples: &self.samples, slots: self.slots(), cache: &workplace.cache };
-        let (stretch, mut watch, mut compared) =
-            (self.stretch(), Stopwatch::default(), Instant::now());
+        let (stretch, mut watch, mut compared) = (
+            self.stretch(),
+            replica.read(|own| Stopwatch::new(&own.history, gang.size())),
+            Instant::now(),
+        );
         board.report(|holding| holding.set_phase(Phase::Training));
         std::thread::scope(|scope| {
             let loading = stop.child_token();
@@ -123,6 +127,7 @@ impl Member<'_> {
         let waited = summed.waited;
         let updated = replica.write(|own| {
             let loss = own.trainer.update(summed)?;
+            own.scores.clear();
             own.history.record(stretch, run.steps, loss, willis_proto::now().as_secs_f64());
             own.history.device_seconds +=
                 began.elapsed().as_secs_f64() * stretch.slots.len() as f64;
@@ -202,7 +207,11 @@ impl Member<'_> {
         }
         let is_due = match self.order.checkpoint_every {
             Some(steps) => step.is_multiple_of(steps),
-            None => saving.began.elapsed() >= SAVE_INTERVAL,
+            None => {
+                saving.began.elapsed()
+                    >= ((saving.began - self.replica.born) / 2)
+                        .clamp(SAVE_INTERVALS[0], SAVE_INTERVALS[1])
+            }
         };
         Ok(is_due && saving.upload.is_none() && step < self.run.steps)
     }
@@ -235,11 +244,16 @@ impl Member<'_> {
         for ((id, case), score) in
             run.selection.iter().zip(&mut scores).skip(gang.rank).step_by(gang.size())
         {
+            if let Some(known) = replica.read(|own| own.scores.get(id).copied()) {
+                *score = known;
+                continue;
+            }
             workplace.board.begin(Task::Computing(FIRST_ALLOWANCE));
             let voxels = self.storing(workplace.cache.get(&case.voxels))?;
             let classes =
                 predictor.classes(&voxels, None).with_context(|| format!("cannot predict {id}"))?;
             *score = mean_class_dice(voxels.classes(), &classes) as f32;
+            replica.write(|own| own.scores.insert(id.clone(), *score));
         }
         gang.all_reduce(&mut scores, Wire::F32)?;
         let mean = scores.iter().copied().map(f64::from).sum::<f64>() / scores.len() as f64;
