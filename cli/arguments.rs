@@ -49,6 +49,8 @@ pub enum Command {
     Export(Export),
     /// Score any tool's masks
     Score(Score),
+    /// Check this machine's device, its libraries and a store
+    Doctor(Doctor),
     /// Measure speed
     #[command(subcommand)]
     Bench(Bench),
@@ -233,6 +235,22 @@ pub struct Score {
     /// The labels, separated by commas; any other is an error [default: a dataset's, or all found]
     #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..))]
     pub labels: Option<Vec<u16>>,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// What to check
+    #[arg(long, default_value = "auto")]
+    pub device: Device,
+    /// Which GPU
+    #[arg(long, value_name = "INDEX", default_value_t = 0)]
+    pub gpu: usize,
+    /// The architectures to take a step of, separated by commas [default: all]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub model: Vec<Architecture>,
+    /// Also write, read and delete a small file there
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    pub store: Option<String>,
 }
 
 #[derive(Subcommand)]

@@ -3,6 +3,7 @@
 mod arguments;
 mod bench;
 mod data;
+mod doctor;
 mod logging;
 mod output;
 mod plan;
@@ -91,6 +92,7 @@ async fn run(
             Some(study) => service::export(study, &export, output).await,
             None => predict::export(export, output).await,
         },
+        Command::Doctor(doctor) => doctor::doctor(doctor, output).await,
         Command::Score(score) => score::score(score, output).await,
         Command::Bench(Bench::Step(step)) => bench::step(step, output),
         Command::Bench(Bench::AllReduce(sum)) => bench::all_reduce(&sum, output),

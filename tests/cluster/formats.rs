@@ -48,6 +48,10 @@ fn every_format_version_opens_whole() {
             resumed["runs"][0]["resumed_from"].as_u64() > Some(0) && resumed["prepared_cases"] == 0
         );
 
+        let page = std::fs::read_to_string(crate::support::path_in(&resumed["report"])).unwrap();
+        let builds = [0, 1].map(|index| &resumed["runs"][0]["generations"][index]["build"]);
+        assert_eq!(page.contains("Different builds"), builds[0] != builds[1]);
+
         cluster.token = cluster.token_for("admin --user root");
         assert_eq!(cluster.json("token list")["tokens"][0]["is_revoked"], true);
         let _drained = cluster.worker("lent");

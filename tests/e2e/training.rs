@@ -46,6 +46,23 @@ fn one_two_and_three_workers_agree_up_to_rounding() {
 }
 
 #[test]
+fn gradients_in_bf16_stay_close_and_are_declared() {
+    let lab = Lab::with_data("isles");
+    let [exact, rounded] = ["f32", "bf16"].map(|wire| {
+        lab.study(&format!("{TINY}steps = 3\nwire = '{wire}'"));
+        let mut result = lab.json(&format!("train study.toml --store {wire} --workers 2"));
+        assert_eq!(
+            std::fs::read_to_string(path_in(&result["report"]))
+                .unwrap()
+                .contains("rounded to bf16"),
+            wire == "bf16"
+        );
+        result["runs"][0].take()
+    });
+    assert!((1e-6..1e-2).contains(&largest_difference(&exact, &rounded)));
+}
+
+#[test]
 fn runs_fill_the_workers_and_a_second_study_prepares_nothing() {
     let lab = Lab::with_data("atlas");
     lab.study_of("data", "folds = 3", &format!("{TINY}steps = 2"));
@@ -162,4 +179,24 @@ fn a_log_that_nobody_reads_harms_no_run() {
             .status
             .success()
     );
+}
+
+#[test]
+fn the_doctor_checks_the_operations_a_step_and_the_store() {
+    let lab = Lab::new();
+    let report = lab.json("doctor --model unet-2d --store store");
+    let names: Vec<_> = report["checks"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|check| check["name"].as_str().unwrap())
+        .collect();
+    assert!(
+        ["the store", "window attention", "AdamW update", "a step of unet-2d"]
+            .iter()
+            .all(|name| names.contains(name))
+    );
+    assert_eq!(std::fs::read_dir(lab.path("store")).unwrap().count(), 0);
+    lab.write("file", "");
+    lab.refuses("doctor --device cuda --store file", &["the store", "the device"]);
 }

@@ -58,7 +58,7 @@ impl<K: PartialEq, T: Clone> Latest<K, T> {
 }
 
 /// Also after an error or a panic, so that the coordinator is never left waiting.
-pub async fn answer(workplace: &Workplace, worker: u64, order: DoJob) -> JobDone {
+pub async fn answer(workplace: &Arc<Workplace>, worker: u64, order: DoJob) -> JobDone {
     let work =
         carry_out(workplace, &order).instrument(tracing::error_span!("job", study = order.study));
     let outcome =
@@ -71,7 +71,10 @@ pub async fn answer(workplace: &Workplace, worker: u64, order: DoJob) -> JobDone
 }
 
 /// The outcome in JSON, and the job's file if it makes one.
-async fn carry_out(workplace: &Workplace, order: &DoJob) -> anyhow::Result<(Vec<u8>, Vec<u8>)> {
+async fn carry_out(
+    workplace: &Arc<Workplace>,
+    order: &DoJob,
+) -> anyhow::Result<(Vec<u8>, Vec<u8>)> {
     let open = async {
         let data = serde_json::from_slice::<Roots>(&order.roots_json)?.here()?.open(&order.data)?;
         // Otherwise the cases would be blamed for a mount that this worker lacks.
@@ -92,8 +95,16 @@ async fn carry_out(workplace: &Workplace, order: &DoJob) -> anyhow::Result<(Vec<
         Job::Prepare(preparation) => serde_json::to_vec(&preparation.run(&data, store).await?),
         Job::Predict { files, bundle, prepared } => {
             let open = async {
-                let trained = Trained::open(&store.address(&bundle), &[]).await?;
-                Ok(Arc::new(trained.into_predictor(&workplace.options.compute)))
+                let (trained, workplace) =
+                    (Trained::open(&store.address(&bundle), &[]).await?, workplace.clone());
+                compute(move || {
+                    workplace.fitness.require(
+                        &workplace.options.compute,
+                        trained.bundle.pipeline.network.architecture,
+                    )?;
+                    Ok(Arc::new(trained.into_predictor(&workplace.options.compute)))
+                })
+                .await
             };
             let predictor = workplace.desk.predictor.get(bundle.clone(), open).await?;
             let address = data.address(&files.images[0].file);

@@ -5,6 +5,7 @@ mod agreement;
 mod board;
 mod checkpoint;
 mod duty;
+mod fitness;
 mod generation;
 mod jobs;
 mod loader;
@@ -61,6 +62,7 @@ struct Workplace {
     options: Arc<Options>,
     board: Arc<Board>,
     desk: jobs::Desk,
+    fitness: fitness::Fitness,
     store: Folder,
     cache: CaseCache,
     ring_listener: TcpListener,

@@ -170,4 +170,23 @@ mod tests {
         }
         assert!(load_all(4..5).await.iter().zip(&whole).all(|(own, whole)| *own == whole[4..]));
     }
+
+    #[tokio::test]
+    async fn a_full_cache_drops_the_case_that_was_used_longest_ago() {
+        let root = tempfile::tempdir().unwrap();
+        let store = Folder::open(root.path().join("store").to_str().unwrap()).unwrap();
+        let run = run(root.path(), &store, "recipe = 'slices'").await;
+        let cases = [0, 1, 2].map(|index| &run.training[index].1.voxels);
+        let cache = CaseCache::new(
+            store.clone(),
+            5 * store.read(&cases[0].name).await.unwrap().len() as u64 / 2,
+        );
+        for index in [0, 1, 0, 2] {
+            cache.get(cases[index]).await.unwrap();
+        }
+        store.delete_all("prepared").await.unwrap();
+        for (case, is_kept) in cases.into_iter().zip([true, false, true]) {
+            assert_eq!(cache.get(case).await.is_ok(), is_kept);
+        }
+    }
 }

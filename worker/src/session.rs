@@ -92,6 +92,7 @@ async fn move_in(
         options: options.clone(),
         board: board.clone(),
         desk: jobs::Desk::default(),
+        fitness: Default::default(),
         cache: CaseCache::new(store.clone(), options.cache_bytes),
         store,
         ring_listener: TcpListener::bind(listen)

@@ -28,24 +28,33 @@ pub struct StepTiming {
     pub parameters: usize,
 }
 
-/// Times `steps` steps of the real trainer, with two classes.
-pub fn time_step(compute: Compute, settings: &Settings, steps: u64) -> anyhow::Result<StepTiming> {
-    let network = Arc::new(Network::new(settings.network(2)));
+/// A new trainer for so many steps, and a random batch with two classes.
+pub(crate) fn on_noise(
+    compute: Compute,
+    network: Arc<Network>,
+    settings: &Settings,
+    steps: u64,
+) -> (Trainer, Vec<Sample>) {
     let (mut stream, pixels) = (Key::new(0).stream(), settings.size.iter().product::<usize>());
     let random_sample = |_| Sample {
         image: (0..pixels * settings.channels.len()).map(|_| stream.normal()).collect(),
         classes: (0..pixels).map(|_| stream.below(2) as u8).collect(),
     };
-    let samples: Vec<_> = (0..settings.batch).map(random_sample).collect();
     let state = State::initial(&network, settings.optimiser, 0);
-    let (parameters, all_steps) = (network.parameters().learned_count(), WARMUP_STEPS + steps);
     let role = Role {
         settings: settings.clone(),
         labelling: Labelling::numbered(&["noise"]),
-        steps: all_steps,
+        steps,
         key: Key::new(0),
     };
-    let mut trainer = Trainer::new(compute.clone(), network, role, state);
+    (Trainer::new(compute, network, role, state), (0..settings.batch).map(random_sample).collect())
+}
+
+/// Times `steps` steps of the real trainer, with two classes.
+pub fn time_step(compute: Compute, settings: &Settings, steps: u64) -> anyhow::Result<StepTiming> {
+    let network = Arc::new(Network::new(settings.network(2)));
+    let (parameters, all_steps) = (network.parameters().learned_count(), WARMUP_STEPS + steps);
+    let (mut trainer, samples) = on_noise(compute.clone(), network, settings, all_steps);
 
     let mut seconds = Vec::new();
     for _ in 0..all_steps {

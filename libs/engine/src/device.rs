@@ -8,6 +8,8 @@ use willis_dataset::Sample;
 use willis_kernels::{Kernels, Map};
 use willis_study::{DeviceKind, NetworkSpec};
 
+use crate::{Library, cuda_libraries};
+
 /// What this machine and this build offer.
 #[derive(Clone, Copy, Debug)]
 pub struct Hardware {
@@ -80,6 +82,11 @@ impl Compute {
         if kind == DeviceKind::Cpu {
             return Ok(Self::cpu());
         }
+        if let Some(Library { name, remedy, .. }) =
+            cuda_libraries().into_iter().find(|own| !own.is_present)
+        {
+            bail!("{name} is missing; {remedy}");
+        }
         let mut gpus = gpus();
         ensure!(gpu < gpus.len(), "there is no GPU {gpu}; CUDA finds {}", gpus.len());
         Ok(Self { gpu: Some(gpu), ..Self::on(gpus.swap_remove(gpu)) })
@@ -95,7 +102,7 @@ impl Compute {
         if self.gpu.is_some() { DeviceKind::Cuda } else { DeviceKind::Cpu }
     }
 
-    fn on(device: Device) -> Self {
+    pub(crate) fn on(device: Device) -> Self {
         Self { kernels: Kernels::for_device(&device), device, gpu: None }
     }
 

@@ -1,9 +1,13 @@
 //! The operations that a training step spends its time in.
 //!
 //! Each has a plain definition in Burn's own operations, which runs on any device and is what the
-//! tests compare with, and a tuned form for the CPU with its own backward pass.
+//! tests compare with, and tuned forms for the CPU and for GPUs with their own backward passes.
 
+mod check;
 mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
+mod node;
 mod plain;
 mod rearrangement;
 mod update;
@@ -12,8 +16,11 @@ mod window;
 use std::sync::Arc;
 
 use burn::tensor::{Device, Tensor};
+#[cfg(feature = "cuda")]
+pub use cubecl::cuda::install::cuda_path;
 use pulp::Arch;
 
+pub use self::check::{Difference, check_operations};
 pub use self::cpu::extension::{Values, tap};
 pub use self::rearrangement::{Rearrangement, points};
 pub use self::update::{Rule, Update};
@@ -29,7 +36,7 @@ pub const NORM_EPSILON: f64 = 1e-5;
 const ACROSS_REGIONS: f32 = -100.0;
 
 /// A function of single values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Activation {
     /// `max(x, 0)`.
     Relu,
@@ -66,6 +73,9 @@ pub enum Kernels {
     /// Threaded and vectorised with these instructions; for 32-bit tensors on the Flex device.
     /// Results do not depend on the number of threads.
     Cpu(Arch),
+    /// Our own CubeCL kernels, which add up in 32 bits, and Burn's for dense convolutions.
+    #[cfg(feature = "gpu")]
+    Gpu,
 }
 
 /// Calls the chosen implementation's function of this name.
@@ -74,6 +84,8 @@ macro_rules! implementation {
         match $kernels {
             Kernels::Plain => plain::$name($($argument),*),
             Kernels::Cpu(arch) => cpu::operations::$name(arch, $($argument),*),
+            #[cfg(feature = "gpu")]
+            Kernels::Gpu => gpu::$name($($argument),*),
         }
     };
 }
@@ -81,7 +93,12 @@ macro_rules! implementation {
 impl Kernels {
     /// The fastest for a device.
     pub fn for_device(device: &Device) -> Self {
-        if *device == Device::flex() { Self::Cpu(Arch::new()) } else { Self::Plain }
+        #[cfg(feature = "gpu")]
+        if *device != Device::flex() {
+            return Self::Gpu;
+        }
+        assert_eq!(*device, Device::flex(), "this build has no GPU kernels");
+        Self::Cpu(Arch::new())
     }
 
     /// A dense convolution, with a weight of (output channel, three axes of taps, input channel).

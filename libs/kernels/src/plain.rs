@@ -1,5 +1,5 @@
-//! Each operation in Burn's own operations. These run on GPUs, so they avoid what Burn gets wrong
-//! or lacks there: 3D pooling, interpolation, and 3D convolutions whose stride exceeds their kernel.
+//! Each operation in Burn's own operations. Some also serve on GPUs, so they avoid what Burn
+//! lacks there: 3D pooling, and the gradient of interpolation.
 
 use burn::tensor::ops::{ConvOptions, ConvTransposeOptions, DeformConvOptions};
 use burn::tensor::{Int, Tensor, TensorData, activation, module};
@@ -61,7 +61,21 @@ fn grouped(
         );
         from_2d(module::conv2d(to_2d(x), to_2d(weight), bias, options))
     } else {
-        let options = ConvOptions::new_with_padding(stride, padding, dilation, groups);
+        // In 3D, Burn pads only evenly.
+        let even = padding.map(|(before, after)| before.min(after));
+        let x = (0..3).fold(x, |x, axis| {
+            let zeros = |len| {
+                let mut dims = x.dims();
+                dims[axis + 1] = len - even[axis];
+                (len > even[axis]).then(|| Map::zeros(dims, &x.device()))
+            };
+            match (zeros(padding[axis].0), zeros(padding[axis].1)) {
+                (Some(before), _) => Tensor::cat(vec![before, x], axis + 1),
+                (_, Some(after)) => Tensor::cat(vec![x, after], axis + 1),
+                _ => x,
+            }
+        });
+        let options = ConvOptions::new(stride, even, dilation, groups);
         module::conv3d(x.movedim(4, 1), weight.movedim(4, 1), bias, options).movedim(1, 4)
     }
 }

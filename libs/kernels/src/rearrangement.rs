@@ -15,6 +15,9 @@ pub struct Rearrangement {
     pub(crate) to: [usize; 3],
     /// Row-major indices. The old map's number of pixels stands for zeros.
     pub(crate) sources: Arc<[u32]>,
+    /// Uploaded once, since a process has one device.
+    #[cfg(feature = "gpu")]
+    pub(crate) on_device: Arc<std::sync::OnceLock<crate::gpu::Tables>>,
 }
 
 impl Rearrangement {
@@ -31,7 +34,7 @@ impl Rearrangement {
         };
         let sources: Arc<[u32]> = sources.map(|at| index(at) as u32).collect();
         assert_eq!(sources.len(), to.iter().product::<usize>());
-        Self { from, to, sources }
+        Self::of(from, to, sources)
     }
 
     /// Puts back pixels that this one copies exactly once each, and drops the padding.
@@ -43,7 +46,17 @@ impl Rearrangement {
                 *entry = place;
             }
         }
-        Self { from: self.to, to: self.from, sources: sources.into() }
+        Self::of(self.to, self.from, sources.into())
+    }
+
+    fn of(from: [usize; 3], to: [usize; 3], sources: Arc<[u32]>) -> Self {
+        Self {
+            from,
+            to,
+            sources,
+            #[cfg(feature = "gpu")]
+            on_device: Arc::default(),
+        }
     }
 
     pub(crate) fn target_dims(&self, [samples, .., channels]: [usize; 5]) -> [usize; 5] {

@@ -6,7 +6,7 @@ pub(crate) const ADAM_EPSILON: f32 = 1e-8;
 pub(crate) const ADAM_BETA_2: f32 = 0.999;
 
 /// An update rule, as PyTorch's optimiser of that name applies it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Rule {
     /// SGD with momentum, and weight decay added to the gradient.
     Sgd,

@@ -1,16 +1,53 @@
 //! Every tuned operation against its plain definition, in value and gradients, with each
-//! instruction set that this processor has.
+//! instruction set that this processor has. With the `wgpu` feature, the GPU kernels are tested
+//! instead, on a software device.
+
+use std::cell::Cell;
 
 use burn::tensor::{Device, Tensor, TensorData};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use pulp::Arch;
 use willis_kernels::{
     Activation, Kernels, Map, Rearrangement, Rule, ScoreBias, Update, Window, points,
 };
 use willis_random::Key;
 
+/// Compiling a GPU kernel for each size takes far longer than running it.
+const CASES: u32 = if cfg!(feature = "wgpu") { 8 } else { 60 };
+
+thread_local! {
+    /// Those that [`check`] is trying.
+    static KERNELS: Cell<Kernels> = const { Cell::new(Kernels::Plain) };
+}
+
+fn device() -> Device {
+    match KERNELS.get() {
+        #[cfg(feature = "wgpu")]
+        Kernels::Gpu => Device::wgpu(burn::tensor::DeviceKind::Cpu),
+        _ => Device::flex(),
+    }
+}
+
+/// On the device of those kernels.
+fn moved(map: Map) -> Map {
+    if map.device() == device() { map } else { Map::from_data(map.into_data(), &device()) }
+}
+
+fn with<T>(kernels: Kernels, work: impl FnOnce() -> T) -> T {
+    KERNELS.set(kernels);
+    let outcome = work();
+    KERNELS.set(Kernels::Plain);
+    outcome
+}
+
+#[cfg(feature = "wgpu")]
 fn tuned() -> Vec<Kernels> {
+    vec![Kernels::Gpu]
+}
+
+#[cfg(not(feature = "wgpu"))]
+fn tuned() -> Vec<Kernels> {
+    use pulp::Arch;
     let mut all = vec![Arch::new(), Arch::Scalar];
     #[cfg(target_arch = "x86_64")]
     all.extend(pulp::x86::V3::try_new().map(Arch::V3));
@@ -20,7 +57,7 @@ fn tuned() -> Vec<Kernels> {
 fn random(name: &str, dims: [usize; 5]) -> Map {
     let mut stream = Key::new(0).named(name).stream();
     let values: Vec<f32> = (0..dims.iter().product()).map(|_: usize| stream.normal()).collect();
-    Tensor::from_data(TensorData::new(values, dims), &Device::flex())
+    Tensor::from_data(TensorData::new(values, dims), &device())
 }
 
 fn vector(name: &str, len: usize) -> Map {
@@ -39,6 +76,7 @@ type Results = Vec<Vec<f32>>;
 
 /// An operation's shape, its output without and with autodiff, and the gradients of its inputs.
 fn differentiate<const N: usize>(inputs: [Map; N], operation: impl Fn([Map; N]) -> Map) -> Results {
+    let inputs = inputs.map(moved);
     let untracked = operation(inputs.clone());
     let inputs = inputs.map(|input| input.autodiff().require_grad());
     let y = operation(inputs.clone());
@@ -62,7 +100,7 @@ fn assert_close(found: &[Vec<f32>], expected: &[Vec<f32>], context: Kernels) {
 fn check(results: impl Fn(Kernels) -> Results) {
     let expected = results(Kernels::Plain);
     for kernels in tuned() {
-        assert_close(&results(kernels), &expected, kernels);
+        assert_close(&with(kernels, || results(kernels)), &expected, kernels);
     }
 }
 
@@ -80,7 +118,7 @@ fn convolution(
 }
 
 fn norm(kernels: Kernels, x: Map, group: usize) -> Results {
-    let inputs = [vector("scale", x.dims()[4]), vector("shift", x.dims()[4]), x];
+    let inputs = [vector("scale", x.dims()[4]), vector("shift", x.dims()[4]), moved(x)];
     let apply =
         |[scale, shift, x]: [Map; 3]| kernels.normalise(x, [flat(scale), flat(shift)], group, 0.01);
     let moments = apply(inputs.clone()).1;
@@ -148,7 +186,7 @@ fn check_convolutions([n, d, h, w]: [usize; 4], [a, b]: [usize; 2], axes: [[usiz
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 60, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: CASES, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
     fn convolutions_2d(
@@ -170,6 +208,7 @@ proptest! {
 
     /// These shapes go through Winograd's transform.
     #[test]
+    #[cfg(not(feature = "wgpu"))]
     fn wide_3x3_convolutions(
         (n, h, w) in (1usize..3, 13usize..19, 9usize..22),
         widths in prop::array::uniform2(prop::sample::select(vec![16, 32, 48, 64])),
@@ -226,6 +265,7 @@ proptest! {
 const SAME: [[usize; 4]; 3] = [FLAT, [3, 1, 1, 1], [3, 1, 1, 1]];
 
 #[test]
+#[cfg(not(feature = "wgpu"))]
 fn inputs_large_enough_for_several_passes_blocks_and_splits() {
     check_convolutions([1, 1, 6, 5], [330, 192], SAME);
     check_convolutions([2, 1, 61, 47], [8, 20], SAME);
@@ -233,6 +273,22 @@ fn inputs_large_enough_for_several_passes_blocks_and_splits() {
     check_convolutions([3, 1, 61, 47], [16, 32], SAME);
     check(|kernels| attention(kernels, [1, 100, 2100, 2, 8], false));
     check(|kernels| attention(kernels, [2, 343, 343, 2, 4], true));
+}
+
+#[test]
+fn strides_beyond_the_kernel_and_kernels_that_tile() {
+    check_convolutions([2, 5, 6, 7], [3, 4], [[1, 2, 0, 1], [1, 2, 0, 1], [1, 3, 0, 1]]);
+    check_convolutions([2, 5, 6, 7], [3, 4], [[1, 1, 0, 1], [2, 2, 0, 1], [3, 3, 0, 1]]);
+    check_convolutions([2, 4, 6, 6], [3, 4], [[2, 2, 0, 1]; 3]);
+}
+
+#[test]
+fn a_volume_that_a_gpu_takes_in_slabs() {
+    for (depth, stride) in [(11, 1), (21, 2)] {
+        let (sizes, window) =
+            ([[2, depth, 41, 39, 2], [3, 3, 3, 3, 2]], Window::new([stride, 1, 1], [1; 3]));
+        check(|kernels| convolution(kernels, Kernels::conv, sizes, 3, window));
+    }
 }
 
 #[test]
@@ -250,8 +306,8 @@ fn padding_may_differ_between_the_sides() {
 fn strided_inputs_are_read_in_their_logical_order() {
     let view = || random("x", [2, 9, 1, 6, 7]).movedim(1, 4).narrow(4, 1, 5);
     check(|kernels| norm(kernels, view(), 1));
-    let inputs = [view(), random("weight", [4, 5, 1, 3, 3]).movedim(1, 4)];
-    check(|kernels| differentiate(inputs.clone(), |[x, w]| kernels.conv(x, w, None, window(SAME))));
+    let inputs = || [view(), random("weight", [4, 5, 1, 3, 3]).movedim(1, 4)];
+    check(|kernels| differentiate(inputs(), |[x, w]| kernels.conv(x, w, None, window(SAME))));
 }
 
 #[test]
@@ -260,12 +316,13 @@ fn a_large_mean_does_not_swamp_the_variance() {
     let x = (random("x", [1, 1, 40, 40, 3]) * 8.0).round() / 8.0;
     for kernels in tuned() {
         let (shifted, centred) =
-            (norm(kernels, x.clone() + 4096.0, 1), norm(kernels, x.clone(), 1));
+            with(kernels, || (norm(kernels, x.clone() + 4096.0, 1), norm(kernels, x.clone(), 1)));
         assert!(shifted[2].iter().zip(&centred[2]).all(|(a, b)| (a - b).abs() < 1e-3));
     }
 }
 
 #[test]
+#[cfg(not(feature = "wgpu"))]
 fn the_number_of_threads_changes_no_bit() {
     let on_threads = |threads| {
         let kernels = Kernels::for_device(&Device::flex().autodiff());
@@ -294,8 +351,9 @@ fn optimisers_match_pytorch() {
     ] {
         for kernels in [Kernels::Plain].into_iter().chain(tuned()) {
             // Repeated, to span several tasks.
-            let long =
-                |pair: [f32; 2]| Tensor::<1>::from_data(&pair.repeat(20_001)[..], &Device::flex());
+            let long = |pair: [f32; 2]| {
+                Tensor::<1>::from_data(&pair.repeat(20_001)[..], &with(kernels, device))
+            };
             let (mut weights, mut moments) = (long([1., -2.]), vec![long([0.; 2]); rule.moments()]);
             for (step, gradient) in (0..).zip([[1., 4.], [-3., 0.5], [2., 2.]]) {
                 let update = Update {

@@ -15,7 +15,7 @@ const MAX_SIDE: [usize; 4] = [0, 0, 2048, 512];
 const MAX_WIDENING: usize = 4;
 
 /// A network. `docs/networks.md` describes them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::VariantArray)]
 #[serde(rename_all = "kebab-case")]
 #[allow(missing_docs)]
 pub enum Architecture {
@@ -109,6 +109,11 @@ impl Architecture {
         }
         sides
     }
+}
+
+impl Architecture {
+    /// Every one.
+    pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 }
 
 impl FromStr for Architecture {

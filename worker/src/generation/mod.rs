@@ -122,6 +122,9 @@ fn replica_for(
     workplace
         .cache
         .keep_only(run.training.iter().chain(&run.selection).map(|(_, case)| &case.voxels));
+    board.begin(Task::Computing(FIRST_ALLOWANCE));
+    workplace.fitness.require(&workplace.options.compute, run.settings.architecture)?;
+    board.begin(Task::Waiting);
     let replica = Arc::new(Replica::new(key, run));
     board.set_replica(Some(replica.clone()));
     Ok(replica)

@@ -1,0 +1,215 @@
+#!/usr/bin/env python3
+"""Check and time a prebuilt Willis on one GPU, beside PyTorch. Needs no Rust and no network.
+
+Run it again until it exits with 0 or 1. It exits with 3 while steps are left, and keeps every result
+in OUT/results.json as it goes.
+"""
+
+import argparse
+import json
+import lzma
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+BASELINE = Path(__file__).resolve().parent / "baseline" / "bench.py"
+UNFINISHED = 3
+# The papers' batches and sizes, and those of a rehearsal.
+JOBS = {
+    "unet-2d": ("24:224x224", "2:64x64"),
+    "d-lka": ("24:224x224", "2:224x224"),
+    "unet-3d": ("2:128x128x64", "1:64x64x64"),
+    "dae-former": ("24:224x224", "1:224x224"),
+    "fct": ("24:224x224", "1:64x64"),
+    "lka": ("24:224x224", "2:224x224"),
+    "cats-v2": ("2:128x128x64", "1:64x64x64"),
+}
+GANG_STUDY = """name = "gang"
+data.path = "data"
+split = { folds = 3, run = [0] }
+[[model]]
+architecture = "unet-2d"
+recipe = "slices"
+width = 8
+size = [64, 64]
+batch = 8
+steps = 200
+min_workers = 2
+"""
+
+
+class Runner:
+    """Runs commands until a deadline, with their stderr in a log."""
+
+    def __init__(self, deadline: float, log: Path) -> None:
+        self.deadline, self.log = deadline, log
+
+    @contextmanager
+    def started(self, *command: object, **variables: str) -> Iterator[subprocess.Popen[bytes]]:
+        with self.log.open("ab") as log:
+            process = subprocess.Popen(
+                [str(part) for part in command],
+                env=os.environ | variables,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                start_new_session=True,
+            )
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def json(self, *command: object, **variables: str) -> Any:
+        with self.started(*command, **variables) as process:
+            output, _ = process.communicate(timeout=self.deadline - time.monotonic())
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, process.args, output)
+        return json.loads(output)
+
+
+def learnt(result: Any) -> Any:
+    run = result["runs"][0]
+    dice = run["dataset"]["1"]["volume_dice"]
+    if dice < 0.7:
+        raise ValueError(f"its Dice is only {dice}")
+    return {"volume_dice": dice, "generations": run["generations"]}
+
+
+def two_workers(willis: Path, device: str, runner: Runner) -> Any:
+    """On the one device, over the ring."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = {"WILLIS_SECRET": secrets.token_hex(), "WILLIS_COORDINATOR": address}
+    with ExitStack() as stack:
+        lab = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        runner.json(willis, "phantom", lab / "data", "--cases", 12, "--json")
+        (lab / "gang.toml").write_text(GANG_STUDY)
+        serve = ["coordinator", "--store", lab / "store", "--data-root", lab / "data"]
+        stack.enter_context(runner.started(willis, *serve, "--listen", address, **shared))
+        create = [willis, "token", "create", "--json", "--user", "check", "--role"]
+        worker, admin = (
+            runner.json(*create, role, **shared)["token"] for role in ("worker", "admin")
+        )
+        for name in "ab":
+            work = ["worker", "--name", name, "--device", device, "--threads", 1]
+            stack.enter_context(runner.started(willis, *work, WILLIS_TOKEN=worker, **shared))
+        time.sleep(2)
+        submit = ["submit", lab / "gang.toml", "--wait", "--json"]
+        return learnt(runner.json(willis, *submit, WILLIS_TOKEN=admin, **shared))
+
+
+def steps(willis: Path, device: str) -> dict[str, Callable[[Runner], Any]]:
+    """By their names, in order of importance."""
+
+    def command(*parts: object) -> Callable[[Runner], Any]:
+        return lambda runner: runner.json(*parts)
+
+    on, is_rehearsal = ["--device", device], device == "cpu"
+    plan = {
+        f"doctor {own}": command(willis, "doctor", "--json", "--model", own, *on) for own in JOBS
+    }
+    plan["demo"] = lambda runner: learnt(runner.json(willis, "demo", "--json", *on))
+    timings = {}
+    for model, jobs in JOBS.items():
+        batch, size = jobs[is_rehearsal].split(":")
+        count = 1 if is_rehearsal else 20
+        timings[model] = ["--model", model, "--batch", batch, "--size", size, "--steps", count, *on]
+        plan[f"{model} willis"] = command(willis, "bench", "step", "--json", *timings[model])
+        peer = [sys.executable, BASELINE, "--mode", "eager-bf16", *timings[model]]
+        plan[f"{model} eager-bf16"] = command(*peer)
+    plan["two workers"] = partial(two_workers, willis, device)
+    # Compiling takes minutes for each.
+    for model in ["unet-2d"] if is_rehearsal else JOBS:
+        peer = [sys.executable, BASELINE, "--mode", "compiled-bf16", *timings[model]]
+        plan[f"{model} compiled-bf16"] = command(*peer)
+    return plan
+
+
+def unpack(binary: Path, folder: Path) -> Path:
+    if binary.suffix != ".xz":
+        return binary.resolve()
+    willis = folder / "willis"
+    willis.write_bytes(lzma.decompress(binary.read_bytes()))
+    willis.chmod(0o755)
+    return willis
+
+
+def borrow_toolkit(folder: Path) -> None:
+    """Without a CUDA toolkit, NVRTC and its headers are taken from PyTorch's packages."""
+    if "CUDA_PATH" in os.environ or Path("/usr/local/cuda/include/mma.h").exists():
+        return
+    packages = Path(sysconfig.get_path("purelib"))
+    # Triton has the headers that NVRTC's own package lacks.
+    headers = [*packages.glob("nvidia/cu*/include/*"), *packages.glob("triton/*/nvidia/include/*")]
+    links = {f"include/{path.name}": path for path in reversed(headers)}
+    for path in packages.glob("nvidia/*/lib/libnvrtc*.so.*"):
+        links[f"lib/{path.name}"] = links[f"lib/{path.name.split('.so')[0]}.so"] = path
+    for name, path in links.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).symlink_to(path)
+    libraries = [str(folder / "lib"), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
+    os.environ.update(CUDA_PATH=str(folder), LD_LIBRARY_PATH=":".join(libraries))
+
+
+def summarise(results: dict[str, Any]) -> None:
+    for name, result in results.items():
+        ours = results.get(f"{name.split()[0]} willis", {}).get("samples_per_s")
+        line = result.get("failure", "ok")
+        if speed := result.get("samples_per_s"):
+            line = f"{speed:.1f} samples/s"
+            line += (
+                f"; Willis is {ours / speed:.2f} times as fast" * ("mode" in result) if ours else ""
+            )
+        print(f"{name}: {line}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("willis", type=Path, help="the binary, or that packed with xz")
+    parser.add_argument("out", type=Path, help="a folder for the results and logs")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses")
+    parser.add_argument("--seconds", type=float, default=520, help="the most for one invocation")
+    args = parser.parse_args()
+    deadline, record = time.monotonic() + args.seconds, args.out / "results.json"
+    args.out.mkdir(parents=True, exist_ok=True)
+    results = json.loads(record.read_text()) if record.exists() else {}
+
+    with tempfile.TemporaryDirectory() as scratch:
+        borrow_toolkit(Path(scratch))
+        plan = steps(unpack(args.willis, Path(scratch)), args.device)
+        for index, name in enumerate([name for name in plan if name not in results]):
+            log = args.out / f"{name.replace(' ', '-')}.log"
+            try:
+                results[name] = plan[name](Runner(deadline, log))
+            except subprocess.TimeoutExpired:
+                if index > 0:
+                    break
+                results[name] = {"failure": f"it takes longer than {args.seconds:.0f} s"}
+            except subprocess.CalledProcessError as error:
+                results[name] = {"failure": f"see {log.name}", "output": error.output.decode()}
+            except ValueError as error:
+                results[name] = {"failure": str(error)}
+            record.with_suffix(".new").write_text(json.dumps(results, indent=1))
+            record.with_suffix(".new").replace(record)
+    summarise(results)
+    if left := len(plan.keys() - results.keys()):
+        print(f"{left} steps are left; run the same command again")
+        sys.exit(UNFINISHED)
+    sys.exit(any("failure" in result for result in results.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,239 @@
+//! Trying each operation on a device, against its plain definition on the CPU.
+
+use burn::tensor::{Device, Tensor, TensorData};
+use willis_random::Key;
+
+use crate::{Activation, Kernels, Map, Rearrangement, Rule, ScoreBias, Update, Window, points};
+
+/// Of operations in 32 bits.
+const EXACT: f32 = 1e-4;
+/// Of products that a GPU may take with the 11 significant bits of TF32.
+const ROUNDED: f32 = 5e-3;
+
+/// How far a device's result is from the expected one.
+#[derive(Clone, Debug)]
+pub struct Difference {
+    /// What was tried.
+    pub name: String,
+    /// Relative. Not a number if the device failed, or gave one.
+    pub error: f32,
+    /// The most that rounding explains.
+    pub tolerance: f32,
+}
+
+impl Difference {
+    /// Whether rounding explains it.
+    pub fn is_tolerable(&self) -> bool {
+        self.error <= self.tolerance
+    }
+}
+
+type Operation = Box<dyn Fn(Kernels, &[Map]) -> Map>;
+
+/// In value and in every gradient. The sizes are odd, and the inputs strided.
+pub fn check_operations(kernels: Kernels, device: &Device) -> Vec<Difference> {
+    let compare = |name: &str, tolerance, results: &dyn Fn(Kernels, &Device) -> Vec<Vec<f32>>| {
+        let (found, expected) =
+            (results(kernels, device), results(Kernels::Plain, &Device::flex()));
+        let errors = found.iter().zip(&expected).flat_map(|(found, expected)| {
+            let scale = expected.iter().fold(1.0, |largest, value| value.abs().max(largest));
+            (0..expected.len()).map(move |index| {
+                (found.get(index).unwrap_or(&f32::NAN) - expected[index]).abs() / scale
+            })
+        });
+        Difference {
+            name: name.into(),
+            error: errors.max_by(f32::total_cmp).unwrap_or(f32::NAN),
+            tolerance,
+        }
+    };
+    let operations = operations().into_iter().map(|(name, tolerance, inputs, operation)| {
+        compare(name, tolerance, &|kernels, device| {
+            differentiate(&inputs, device, |inputs| operation(kernels, inputs))
+        })
+    });
+    let updates = [Rule::Sgd, Rule::Nesterov, Rule::AdamW].map(|rule| {
+        compare(&format!("{rule:?} update"), EXACT, &|kernels, device| {
+            let buffer = |index| flat(&random(index, [1, 1, 1, 1, 1001], device));
+            let update = Update {
+                rule,
+                step: 3,
+                rate: 0.1,
+                momentum: 0.9,
+                weight_decay: 0.01,
+                gradient_scale: 0.5,
+            };
+            let moments = (0..rule.moments()).map(|index| buffer(2 + index).square()).collect();
+            let (weights, moments) = kernels.update(update, buffer(0), moments, buffer(1));
+            moments.into_iter().chain([weights]).map(values).collect()
+        })
+    });
+    operations.chain(updates).collect()
+}
+
+fn random(
+    index: usize,
+    [samples, depth, rows, columns, channels]: [usize; 5],
+    device: &Device,
+) -> Map {
+    let (mut stream, stored) =
+        (Key::new(index as u64).stream(), [samples, channels, depth, rows, columns]);
+    let values: Vec<f32> = (0..stored.iter().product()).map(|_: usize| stream.normal()).collect();
+    Map::from_data(TensorData::new(values, stored), device).movedim(1, 4)
+}
+
+fn flat(map: &Map) -> Tensor<1> {
+    map.clone().flatten(0, 4)
+}
+
+/// None if the device failed.
+fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
+    tensor.try_into_vec_as().unwrap_or_default()
+}
+
+fn differentiate(
+    inputs: &[[usize; 5]],
+    device: &Device,
+    operation: impl Fn(&[Map]) -> Map,
+) -> Vec<Vec<f32>> {
+    let inputs: Vec<_> = (0..)
+        .zip(inputs)
+        .map(|(index, &dims)| random(index, dims, device).autodiff().require_grad())
+        .collect();
+    let y = operation(&inputs);
+    let gradients = flat(&(y.clone() * random(inputs.len(), y.dims(), device).autodiff()))
+        .sum_dim(0)
+        .backward();
+    let gradients =
+        inputs.iter().map(|input| input.grad(&gradients).map(values).unwrap_or_default());
+    gradients.chain([values(y)]).collect()
+}
+
+/// Each with its tolerance and the sizes of its inputs.
+fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
+    type Convolve = fn(Kernels, Map, Tensor<5>, Option<Tensor<1>>, Window) -> Map;
+    let (image, volume, vector) = ([3, 1, 13, 11, 16], [2, 5, 7, 9, 16], |len| [1, 1, 1, 1, len]);
+    let convolution = |kind: Convolve, stride, padding| -> Operation {
+        Box::new(move |kernels, own| {
+            kind(
+                kernels,
+                own[0].clone(),
+                own[1].clone(),
+                Some(flat(&own[2])),
+                Window::new(stride, padding),
+            )
+        })
+    };
+    let dense = |name, x, [deep, high, wide]: [usize; 3], stride| {
+        (
+            name,
+            ROUNDED,
+            vec![x, [24, deep, high, wide, 16], vector(24)],
+            convolution(Kernels::conv, stride, [deep / 2, high / 2, wide / 2]),
+        )
+    };
+    let activation = |name, function| -> (_, _, _, Operation) {
+        (
+            name,
+            EXACT,
+            vec![image],
+            Box::new(move |kernels, own| kernels.activate(own[0].clone(), function)),
+        )
+    };
+    let attention = |is_biased: bool| -> Operation {
+        Box::new(move |kernels, own| {
+            let regions = is_biased.then(|| (0..2 * 21).map(|token| token % 5 / 3).collect());
+            let bias =
+                ScoreBias { table: own.get(3).map(|table| table.clone().flatten(0, 2)), regions };
+            kernels
+                .attention([0, 1, 2].map(|index| own[index].clone().squeeze_dim(0)), bias)
+                .unsqueeze()
+        })
+    };
+    let (tokens, many_tokens, affine) =
+        ([1, 4, 21, 3, 8], [1, 1, 600, 2, 8], vec![image, vector(16), vector(16)]);
+    let doubling = Rearrangement::new(
+        [1, 13, 11],
+        [1, 27, 22],
+        points([1, 27, 22]).map(|at| at.map(|own| own / 2)),
+    );
+    let dilated = Window { dilation: [1, 2, 2], ..Window::new([1; 3], [0, 2, 2]) };
+    vec![
+        dense("2D convolution", image, [1, 3, 3], [1; 3]),
+        dense("strided 2D convolution", image, [1, 3, 3], [1, 2, 2]),
+        dense("linear layer", image, [1; 3], [1; 3]),
+        dense("3D convolution", volume, [3; 3], [1; 3]),
+        dense("strided 3D convolution", volume, [3; 3], [2; 3]),
+        dense("strided 3D shortcut", volume, [1; 3], [2; 3]),
+        (
+            "transposed convolution",
+            ROUNDED,
+            vec![volume, [16, 2, 2, 2, 5], vector(5)],
+            convolution(Kernels::conv_transposed, [2; 3], [0; 3]),
+        ),
+        (
+            "depthwise convolution",
+            EXACT,
+            vec![image, [16, 1, 3, 3, 1], vector(16)],
+            convolution(Kernels::depthwise, [1, 2, 1], [0, 1, 1]),
+        ),
+        (
+            "deformable convolution",
+            EXACT,
+            vec![image, [3, 1, 13, 11, 18], [16, 1, 3, 3, 1]],
+            Box::new(move |kernels, own| {
+                kernels.deformable_depthwise(
+                    own[0].clone(),
+                    own[1].clone(),
+                    own[2].clone(),
+                    dilated,
+                )
+            }),
+        ),
+        (
+            "instance and batch norm",
+            EXACT,
+            affine.clone(),
+            Box::new(|kernels, own| {
+                kernels.normalise(own[0].clone(), [flat(&own[1]), flat(&own[2])], 2, 0.01).0
+            }),
+        ),
+        (
+            "layer norm",
+            EXACT,
+            affine,
+            Box::new(|kernels, own| {
+                kernels.layer_norm(own[0].clone(), [flat(&own[1]), flat(&own[2])], 1e-5)
+            }),
+        ),
+        activation("ReLU", Activation::Relu),
+        activation("GELU", Activation::Gelu),
+        activation("SiLU", Activation::Silu),
+        (
+            "softmax",
+            EXACT,
+            vec![image],
+            Box::new(|kernels, own| kernels.softmax(own[0].clone().flatten(0, 2)).unsqueeze()),
+        ),
+        ("attention", EXACT, vec![tokens; 3], attention(false)),
+        (
+            "window attention",
+            EXACT,
+            vec![tokens, tokens, tokens, [1, 1, 3, 21, 21]],
+            attention(true),
+        ),
+        ("attention over many tokens", ROUNDED, vec![many_tokens; 3], attention(false)),
+        (
+            "resizing",
+            EXACT,
+            vec![image],
+            Box::new(move |kernels, own| kernels.rearrange(own[0].clone(), &doubling)),
+        ),
+        (
+            "pooling",
+            EXACT,
+            vec![volume],
+            Box::new(|kernels, own| kernels.max_of_runs(own[0].clone(), 3)),
+        ),
+    ]
+}
