@@ -32,7 +32,7 @@ impl Check {
 
     fn of(difference: Difference) -> Self {
         let detail = format!(
-            "off by {:.1e}, where {:.0e} is allowed",
+            "off by {:.1e}, where {:.1e} is allowed",
             difference.error, difference.tolerance
         );
         Self { passed: difference.is_tolerable(), name: difference.name, detail }

@@ -104,11 +104,12 @@ fn forecast(runs: &mut [RunStatus]) -> Option<f64> {
     }
     // When each worker comes free.
     let mut workers = BinaryHeap::new();
-    for run in runs.iter().filter(|run| !run.workers.is_empty()) {
+    for run in runs.iter_mut().filter(|run| !run.workers.is_empty()) {
         let left = if run.state == "training" { run.seconds_left } else { Some(0.0) };
         let left = left.or_else(|| {
             costs.get(&None).map(|[seconds, steps]| (run.steps - run.step) as f64 * seconds / steps)
         })?;
+        run.seconds_left = Some(left).filter(|_| run.state == "training");
         workers.extend(
             run.workers
                 .iter()

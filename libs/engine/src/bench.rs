@@ -28,19 +28,20 @@ pub struct StepTiming {
     pub parameters: usize,
 }
 
-/// A new trainer for so many steps, and a random batch with two classes.
+/// A trainer for so many steps, and a random batch with two classes.
 pub(crate) fn on_noise(
     compute: Compute,
     network: Arc<Network>,
     settings: &Settings,
     steps: u64,
+    state: State,
 ) -> (Trainer, Vec<Sample>) {
     let (mut stream, pixels) = (Key::new(0).stream(), settings.size.iter().product::<usize>());
     let random_sample = |_| Sample {
         image: (0..pixels * settings.channels.len()).map(|_| stream.normal()).collect(),
         classes: (0..pixels).map(|_| stream.below(2) as u8).collect(),
     };
-    let state = State::initial(&network, settings.optimiser, 0);
+
     let role = Role {
         settings: settings.clone(),
         labelling: Labelling::numbered(&["noise"]),
@@ -54,7 +55,8 @@ pub(crate) fn on_noise(
 pub fn time_step(compute: Compute, settings: &Settings, steps: u64) -> anyhow::Result<StepTiming> {
     let network = Arc::new(Network::new(settings.network(2)));
     let (parameters, all_steps) = (network.parameters().learned_count(), WARMUP_STEPS + steps);
-    let (mut trainer, samples) = on_noise(compute.clone(), network, settings, all_steps);
+    let state = State::initial(&network, settings.optimiser, 0);
+    let (mut trainer, samples) = on_noise(compute.clone(), network, settings, all_steps, state);
 
     let mut seconds = Vec::new();
     for _ in 0..all_steps {

@@ -5,16 +5,21 @@ use std::sync::Arc;
 use anyhow::Context;
 use burn::tensor::Device;
 use willis_collective::Alone;
+use willis_dataset::Sample;
 use willis_dataset::slices::Plane;
 use willis_kernels::{Difference, Kernels, check_operations};
 use willis_models::Network;
 use willis_study::{Architecture, Recipe, Settings};
 
 use crate::bench::on_noise;
-use crate::{Compute, Share};
+use crate::{Compute, Share, State, Summed};
 
-/// Of a whole gradient's length. Products in TF32 move some activations across a ReLU's kink.
-const STEP_TOLERANCE: f32 = 0.05;
+/// What TF32 keeps of a 32-bit value.
+const TF32_BITS: u32 = !0x1fff;
+/// A device may be off by so many times what rounding the weights to TF32 does, and by the minimum.
+/// Tensor cores also round the activations and the gradients.
+const TOLERANCE_FACTOR: f32 = 4.0;
+const LEAST_TOLERANCE: f32 = 0.02;
 
 impl Compute {
     /// Each tuned operation, beside its plain definition on the CPU.
@@ -31,32 +36,53 @@ impl Compute {
         let is_cpu = self.device == Device::flex();
         let reference =
             if is_cpu { Self { kernels: Kernels::Plain, ..Self::cpu() } } else { Self::cpu() };
-        let [found, expected] = [self.clone(), reference].map(|compute| {
-            let (trainer, samples) = on_noise(compute, network.clone(), &settings, 1);
+        let initial = State::initial(&network, settings.optimiser, 0);
+        let mut rounded = initial.clone();
+        rounded
+            .values
+            .iter_mut()
+            .for_each(|value| *value = f32::from_bits(value.to_bits() & TF32_BITS));
+        let step = |compute, state| {
+            let (trainer, mut samples) = on_noise(compute, network.clone(), &settings, 1, state);
+            samples.iter_mut().for_each(add_slab);
             trainer.differentiate(Share::new(&samples, 0), &mut Alone)
-        });
-        let (found, expected) = (found?, expected?);
-        let relative = |found: &[f32], expected: &[f32]| {
-            let squares = found
-                .iter()
-                .zip(expected)
-                .map(|(&a, &b)| [a - b, b].map(|own| f64::from(own).powi(2)));
-            let [error, size] = squares
-                .fold([0.0, f64::MIN_POSITIVE], |[a, b], [error, size]| [a + error, b + size]);
-            (error / size).sqrt().abs() as f32
         };
-        let errors = [
-            relative(&[found.loss as f32], &[expected.loss as f32]),
-            relative(&found.gradient, &expected.gradient),
-            relative(&found.statistics, &expected.statistics),
-        ];
-        let error = errors.into_iter().max_by(f32::total_cmp).expect("there are three");
+        let expected = step(reference, initial.clone())?;
+        let tolerance = TOLERANCE_FACTOR * distance(&step(Self::cpu(), rounded)?, &expected);
+        let error = distance(&step(self.clone(), initial)?, &expected);
         Ok(Difference {
             name: format!("a step of {architecture}"),
             error,
-            tolerance: STEP_TOLERANCE,
+            tolerance: tolerance.max(LEAST_TOLERANCE),
         })
     }
+}
+
+/// Gives a sample something to learn. With noise alone a gradient is a sum of terms that cancel, and
+/// every activation that rounding moves across a ReLU's kink shows in it.
+fn add_slab(Sample { image, classes }: &mut Sample) {
+    let slab = classes.len() / 4..classes.len() / 2;
+    for (index, (value, class)) in image.iter_mut().zip(classes).enumerate() {
+        *class = slab.contains(&index).into();
+        *value += 3.0 * f32::from(*class);
+    }
+}
+
+/// The largest of the relative errors in the loss, the gradient and the batch norms' statistics.
+fn distance(found: &Summed, expected: &Summed) -> f32 {
+    let relative = |found: &[f32], expected: &[f32]| {
+        let squares =
+            found.iter().zip(expected).map(|(&a, &b)| [a - b, b].map(|own| f64::from(own).powi(2)));
+        let [error, size] =
+            squares.fold([0.0, f64::MIN_POSITIVE], |[a, b], [error, size]| [a + error, b + size]);
+        (error / size).sqrt().abs() as f32
+    };
+    let errors = [
+        relative(&[found.loss as f32], &[expected.loss as f32]),
+        relative(&found.gradient, &expected.gradient),
+        relative(&found.statistics, &expected.statistics),
+    ];
+    errors.into_iter().max_by(f32::total_cmp).expect("there are three")
 }
 
 /// The least width that the architecture takes, on a small sample with unequal sides.
