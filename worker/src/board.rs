@@ -16,8 +16,13 @@ const LEAST_GRACE: Duration = Duration::from_millis(500);
 
 pub enum Duty {
     Train(Assign),
-    Release { save: bool },
-    Leave,
+    Release {
+        save: bool,
+    },
+    /// `inherits` says that an order which it had not taken up yet left the run's state to it.
+    Leave {
+        inherits: bool,
+    },
 }
 
 /// What the training thread is at, which decides when it is overdue.
@@ -64,7 +69,7 @@ impl Board {
         if state.is_leaving {
             return;
         }
-        state.is_leaving = matches!(duty, Duty::Leave);
+        state.is_leaving = matches!(duty, Duty::Leave { .. });
         state.next = Some(duty);
         let grace = state.step_due.map_or(Duration::ZERO, |due| {
             due.saturating_duration_since(Instant::now()).max(LEAST_GRACE)
@@ -78,7 +83,11 @@ impl Board {
     }
 
     pub fn leave(&self) {
-        self.post(Duty::Leave);
+        let inherits = matches!(
+            self.state().next,
+            Some(Duty::Train(Assign { rank: 0, .. }) | Duty::Release { save: true })
+        );
+        self.post(Duty::Leave { inherits });
         self.changed.notify_one();
     }
 
@@ -226,6 +235,6 @@ mod tests {
         board.leave();
         board.post(Duty::Train(Assign::default()));
         stop.cancelled().await;
-        assert!(matches!(board.take(Duration::ZERO), Some((Duty::Leave, _))));
+        assert!(matches!(board.take(Duration::ZERO), Some((Duty::Leave { inherits: false }, _))));
     }
 }

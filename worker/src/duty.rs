@@ -63,10 +63,10 @@ fn follow_orders(workplace: &Workplace) {
                 save(workplace, unsaved.take().filter(|_| wanted), &CancellationToken::new());
                 board.set_replica(None);
             }
-            Some((Duty::Leave, stop)) => {
+            Some((Duty::Leave { inherits }, stop)) => {
                 return save(
                     workplace,
-                    unsaved.filter(|own| own.rank == 0 || !own.is_shared),
+                    unsaved.filter(|own| inherits || own.rank == 0 || !own.is_shared),
                     &stop,
                 );
             }

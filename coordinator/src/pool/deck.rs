@@ -91,10 +91,8 @@ impl Deck {
             (false, true) => cases_at_once(worker.offer.threads as usize),
             (false, false) => 1,
         };
-        if worker.jobs.len() >= room
-            || self.avoid.contains(&id)
-            || worker.jobs.iter().any(|job| job.is_late)
-        {
+        let held = || worker.jobs.iter().filter(|job| job.is_prediction == is_prediction);
+        if held().count() >= room || self.avoid.contains(&id) || held().any(|job| job.is_late) {
             return false;
         }
         self.pending.pop_front();

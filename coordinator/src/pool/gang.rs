@@ -50,6 +50,7 @@ pub struct Generation {
     /// Once it is over: when the same members may try again.
     pub retry_at: Option<Instant>,
     pub has_stepped: bool,
+    consults_store: bool,
     pub(super) has_lost_one: bool,
 }
 
@@ -79,10 +80,11 @@ impl Gang {
     }
 
     /// Whether a member has as much of the run as a replica that another worker holds. Heartbeats
-    /// of one generation differ only by their age.
+    /// of a generation that steps differ only by their age.
     pub fn has_as_much(&self, other: &Holding, claim: &Claim, workers: &Workers) -> bool {
         let is_as_far = |own: &Holding| {
-            own.step.is_some() && (own.step >= other.step || own.gang == other.gang)
+            own.step.is_some()
+                && (own.step >= other.step || own.gang == other.gang && own.loss.is_some())
         };
         let members = claim.members.iter().filter_map(|id| workers.get(id));
         let members = members.filter(|worker| worker.assigned.as_ref() == Some(&self.training.key));
@@ -133,8 +135,11 @@ impl Gang {
             };
             self.generation = None;
         } else {
-            let consult_store =
-                !self.has_as_much(&Holding::default(), claim, workers) || self.generation.is_none();
+            let consult_store = !self.has_as_much(&Holding::default(), claim, workers)
+                || self
+                    .generation
+                    .as_ref()
+                    .is_none_or(|own| own.consults_store && !own.has_stepped);
             self.begin(ready, claim, workers, consult_store, now);
         }
     }
@@ -189,6 +194,7 @@ impl Gang {
             began: now,
             retry_at: None,
             has_stepped: false,
+            consults_store: consult_store,
             has_lost_one: false,
         });
     }

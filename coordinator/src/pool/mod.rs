@@ -120,14 +120,15 @@ impl Pool {
         let Some(deck) = self.decks.get_mut(&job.deck) else { return };
         let mut others = 0;
         if answer.failure.is_some() {
-            others = self
-                .workers
-                .keys()
-                .filter(|&&other| other != id && !deck.avoid.contains(&other))
-                .count();
+            let is_other = |(other, worker): &(&WorkerId, &Worker)| {
+                **other != id
+                    && !deck.avoid.contains(other)
+                    && !self.drained.contains_key(&worker.offer.name)
+            };
+            others = self.workers.iter().filter(is_other).count();
             if let Some(claim) = self.claims.get_mut(&job.deck) {
                 claim.wants.avoid.insert(id);
-                others = count_fitting(&self.workers, claim, now);
+                others = others.min(count_fitting(&self.workers, claim, now));
             }
         }
         deck.take(&job, answer, &self.workers[&id].offer.name, others, now);
@@ -201,7 +202,21 @@ impl Pool {
         for (ticket, deck) in &self.decks {
             self.claims.entry(*ticket).and_modify(|claim| claim.groups = deck.open_jobs().max(1));
         }
-        schedule::decide(&hands, &mut Vec::from_iter(self.claims.values_mut()), &mut self.turns);
+        // Their workers are not among the hands yet.
+        let is_starting = |ticket| {
+            self.gangs
+                .get(ticket)
+                .is_some_and(|gang: &Gang| self.starting.contains(&gang.training.key.study))
+        };
+        let claims = self
+            .claims
+            .iter_mut()
+            .filter(|(ticket, _)| self.starting.is_empty() || !is_starting(*ticket));
+        schedule::decide(
+            &hands,
+            &mut Vec::from_iter(claims.map(|(_, claim)| claim)),
+            &mut self.turns,
+        );
     }
 
     fn release_surplus(&mut self) {
@@ -242,7 +257,8 @@ impl Pool {
             saved.filter_map(|held| Some((held.run.clone()?, held.clone()))).collect();
         for (ticket, gang) in &mut self.gangs {
             let claim = self.claims.get_mut(ticket).expect("a gang has a claim");
-            if claim.members.is_empty() {
+            gang.check_prospects(claim, now);
+            if claim.members.is_empty() || self.starting.contains(&gang.training.key.study) {
                 gang.generation = None;
             } else {
                 gang.review_pace(claim, &mut self.workers, now);

@@ -248,6 +248,41 @@ fn a_run_that_fails_on_one_worker_goes_on_with_the_others() {
 }
 
 #[test]
+fn a_failing_run_does_not_wait_for_a_drained_worker_for_ever() {
+    let mut stage = Stage::new(1);
+    stage.cluster.change().drained.insert("w1".into(), "lab".into());
+    stage.join(1, None);
+    (stage.holding(0).phase, stage.holding(0).reason) = (Phase::Unfit.into(), "full".into());
+    stage.pass(50);
+    assert_eq!(stage.failure(), None);
+    stage.pass(15);
+    assert_eq!(stage.failure().unwrap(), "w0: full");
+}
+
+#[test]
+fn a_replica_that_is_ahead_is_saved_if_it_leaves_before_the_others_catch_up() {
+    let mut stage = Stage::with(2, false);
+    stage.holding(0).step = Some(50);
+    stage.pass(1);
+    stage.cluster.change().drained.insert("w0".into(), "lab".into());
+    stage.pass(2);
+    assert_eq!(stage.script(0).releases, [true]);
+    assert!(stage.script(1).order.as_ref().unwrap().consult_store);
+}
+
+#[test]
+fn a_gang_stays_where_it_is_while_its_study_is_queued_again() {
+    let mut stage = Stage::new(1);
+    let starting = stage.cluster.starting("");
+    stage.join(1, None);
+    stage.pass(2);
+    assert_eq!(stage.slots(1), [0; 0]);
+    drop(starting);
+    stage.pass(1);
+    assert_eq!((stage.slots(0), stage.script(0).releases.len()), (vec![12, 12], 0));
+}
+
+#[test]
 fn a_replica_that_differs_from_most_is_left_out() {
     let mut stage = Stage::new(3);
     for id in 0..3 {

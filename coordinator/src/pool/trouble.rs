@@ -14,7 +14,7 @@ use willis_proto::holding::Phase;
 use super::gang::Gang;
 use super::worker::Worker;
 use super::{Workers, count_fitting};
-use crate::schedule::{Claim, WorkerId};
+use crate::schedule::{Claim, Lack, Wait, WorkerId};
 
 /// A run fails when its setbacks add up to this.
 const MOST_SETBACKS: u32 = 20;
@@ -25,6 +25,8 @@ const GRAVE_SETBACK: u32 = 4;
 const MOST_DEATHS: u32 = 2;
 /// A run fails on so many proven workers before that counts as its own fault.
 const MOST_FAILURES: usize = 3;
+/// How long it waits for a worker that it has not failed on.
+const WORKER_PATIENCE: Duration = Duration::from_secs(60);
 /// Between generations of the same members, times the number that have broken.
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const MOST_RETRY_PAUSES: u32 = 10;
@@ -41,6 +43,9 @@ pub struct Trouble {
     blame: BTreeMap<WorkerId, u32>,
     /// By name, since a worker that is started again has a new id.
     deaths: BTreeMap<String, u32>,
+    last_failure: Option<String>,
+    /// Since when every available worker that suits it has been one that it failed on.
+    shunned: Option<Instant>,
 }
 
 impl Gang {
@@ -107,6 +112,7 @@ impl Gang {
                     return self.end(Err(anyhow!(told)));
                 }
                 tracing::warn!("{told}; trying other workers");
+                self.trouble.last_failure = Some(told);
             }
         }
         if let Some(generation) = self.generation.as_mut().filter(|_| !is_over) {
@@ -154,6 +160,17 @@ impl Gang {
         *self.trouble.deaths.entry(name.clone()).or_default() += u32::from(weight == GRAVE_SETBACK);
         let (_span, step) = (self.span(), self.latest.step.unwrap_or(0));
         self.set_back(weight, &format!("{name} {how} after step {step}"));
+    }
+
+    /// Ends a run whose only untried workers are drained or gone.
+    pub fn check_prospects(&mut self, claim: &Claim, now: Instant) {
+        let is_shunned = claim.members.is_empty() && claim.wait == Wait::NoneFits(Lack::Trust);
+        self.trouble.shunned = self.trouble.shunned.or(Some(now)).filter(|_| is_shunned);
+        if self.trouble.shunned.is_some_and(|since| now.duration_since(since) > WORKER_PATIENCE)
+            && let Some(failure) = self.trouble.last_failure.take()
+        {
+            self.end(Err(anyhow!(failure)));
+        }
     }
 
     /// Keeps the run from a newcomer under whose name it has died again and again.

@@ -66,7 +66,7 @@ impl Member<'_> {
                 ])?;
                 watch.record(began.elapsed(), waited + voting.elapsed());
                 board.report(|holding| holding.pace = watch.pace);
-                if saves || compares && gang.size() > 1 {
+                if saves || (compares || yields) && gang.size() > 1 {
                     let (state, history) = self.compare(gang)?;
                     compared = Instant::now();
                     if saves && is_leader {
