@@ -10,6 +10,7 @@ use willis_imaging::Connectivity;
 use willis_study::plan::{DEFAULT_GPU_MEMORY_GB, GPU_MEMORY_GB};
 use willis_study::{Architecture, DeviceKind, Encoder};
 
+use crate::data::Inspect;
 use crate::logging::LogFormat;
 use crate::service;
 
@@ -88,15 +89,6 @@ pub struct Phantom {
     /// Voxels along the three axes [default: 56x64x32]
     #[arg(long, value_parser = sides)]
     pub shape: Option<Sides>,
-}
-
-#[derive(Args)]
-pub struct Inspect {
-    /// The dataset
-    pub data: String,
-    /// The channels to check, separated by commas [default: those that a study uses by default]
-    #[arg(long, value_delimiter = ',')]
-    pub channels: Vec<String>,
 }
 
 #[derive(Args)]

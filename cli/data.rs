@@ -10,8 +10,17 @@ use willis_dataset::{Case, CaseSummary, Dataset, Inspection, Problem};
 use willis_imaging::Label;
 use willis_store::{Folder, Roots};
 
-use crate::arguments::{Inspect, Phantom};
+use crate::arguments::Phantom;
 use crate::output::{Output, sides, table};
+
+#[derive(clap::Args)]
+pub struct Inspect {
+    /// The dataset
+    pub data: String,
+    /// The channels to check, separated by commas [default: those that a study uses by default]
+    #[arg(long, value_delimiter = ',')]
+    pub channels: Vec<String>,
+}
 
 pub async fn phantom(arguments: Phantom, output: Output) -> anyhow::Result<()> {
     let Phantom { folder, cases, layout, lesions, seed, shape } = arguments;
