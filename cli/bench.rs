@@ -3,12 +3,13 @@
 use std::net::{Ipv4Addr, TcpListener};
 use std::time::Instant;
 
+use anyhow::ensure;
 use serde_json::json;
 use willis_collective::{Collective, Membership, Ring, Wire};
 use willis_dataset::available_threads;
 use willis_dataset::slices::Plane;
 use willis_engine::{Compute, Hardware, time_step};
-use willis_study::{Recipe, Schedule, Settings};
+use willis_study::{Precision, Recipe, Schedule, Settings};
 
 use crate::arguments::{BenchAllReduce, BenchStep};
 use crate::output::{Output, sides};
@@ -18,7 +19,7 @@ pub fn step(arguments: BenchStep, output: Output) -> anyhow::Result<()> {
     let channels = || vec!["noise".into()];
     let own = Recipe::for_axes(model.traits().axes).defaults(model, channels(), vec![Plane::Axial]);
     // The step of the PyTorch baseline: the loss and optimiser of `slices`, on the finest head.
-    let settings = Settings {
+    let mut settings = Settings {
         batch,
         size: size.unwrap_or(own.size),
         sampling: own.sampling,
@@ -33,7 +34,17 @@ pub fn step(arguments: BenchStep, output: Output) -> anyhow::Result<()> {
     settings.check()?;
     let device = Hardware::detect().choose(arguments.device.wish())?;
     let threads = arguments.threads.unwrap_or_else(available_threads);
-    let timing = time_step(Compute::open(device, 0, threads)?, &settings, steps as u64)?;
+    let compute = Compute::open(device, 0, threads)?;
+    settings.precision = match &*arguments.precision {
+        "f32" => Precision::F32,
+        "bf16" => Precision::Bf16,
+        _ => compute.fastest_precision(),
+    };
+    ensure!(
+        compute.precisions().contains(&settings.precision),
+        "--precision bf16 needs a GPU of compute capability 8.0 or more"
+    );
+    let timing = time_step(compute, &settings, steps as u64)?;
 
     let json = json!({
         "model": model,
@@ -47,6 +58,7 @@ pub fn step(arguments: BenchStep, output: Output) -> anyhow::Result<()> {
         "samples_per_s": timing.samples_per_s,
         "peak_memory_mib": timing.peak_memory_mib,
         "parameters": timing.parameters,
+        "graphs": timing.is_replayed,
     });
     output.print(&json, || {
         format!(

@@ -6,7 +6,7 @@ use anyhow::{anyhow, ensure};
 use serde::Serialize;
 use serde_json::json;
 use willis_dataset::available_threads;
-use willis_engine::{Compute, Difference, Hardware, cuda_libraries};
+use willis_engine::{Compute, Difference, Hardware, cuda_libraries, nccl_library};
 use willis_store::{Created, Folder};
 use willis_study::{Architecture, DeviceKind};
 
@@ -51,6 +51,14 @@ pub async fn doctor(arguments: Doctor, output: Output) -> anyhow::Result<()> {
                     .ok_or_else(|| anyhow!("missing; {}", library.remedy)),
             )
         }));
+        // One GPU needs none, and several do without it.
+        checks.push(Check::new(
+            "NCCL",
+            Ok(match nccl_library() {
+                Ok(version) => format!("version {version}"),
+                Err(why) => format!("gangs will sum through the host, which is slower: {why}"),
+            }),
+        ));
     }
     if let Some(store) = &arguments.store {
         checks.push(Check::new("the store", try_store(store).await));
@@ -61,12 +69,16 @@ pub async fn doctor(arguments: Doctor, output: Output) -> anyhow::Result<()> {
                 .inspect()
                 .map(|(model, bytes)| format!("{model}, with {} MiB free", bytes >> 20));
             checks.push(Check::new("the device", inspected));
-            checks.extend(attempt("the operations", || Ok(compute.check_operations())));
+            for &precision in compute.precisions() {
+                let name = format!("the operations in {}", precision.name());
+                checks.extend(attempt(&name, || Ok(compute.check_operations(precision))));
+            }
+            let fastest = compute.fastest_precision();
             for architecture in
                 if arguments.model.is_empty() { Architecture::ALL.into() } else { arguments.model }
             {
                 checks.extend(attempt(&format!("a step of {architecture}"), || {
-                    Ok(vec![compute.check_step(architecture)?])
+                    Ok(vec![compute.check_step(architecture, fastest)?])
                 }));
             }
         }

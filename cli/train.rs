@@ -192,6 +192,9 @@ fn describe_model(model: &Model) -> String {
                 "  # departs from the recipe\n".into()
             }
             Some(departure) => format!("  # departs from the recipe's {}\n", departure.reference),
+            None if key == "precision" && model.takes_any_precision() => {
+                "  # but \"bf16\" on GPUs that have it\n".into()
+            }
             None => "\n".to_owned(),
         };
     }

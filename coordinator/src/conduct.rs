@@ -1,6 +1,6 @@
 //! A study from start to end: prepare, train, combine the folds, report.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -73,6 +73,8 @@ pub(crate) async fn conduct(
     starting: Starting,
 ) -> anyhow::Result<(Report, Findings)> {
     venue.tracker.list_runs(&study);
+    let best = |needs| venue.cluster.look().best_precision(needs, Instant::now());
+    records::settle_precisions(&venue.store, &mut study, best).await?;
     let data = PreparedData::gather(&mut study, &venue).await?;
     tracing::info!("prepared {} cases; {} were in the store already", data.fresh, data.reused);
     let wants = wants_by_model(&study, &venue).await?;
@@ -112,18 +114,13 @@ async fn wants_by_model(study: &Study, venue: &Venue) -> anyhow::Result<BTreeMap
             } else {
                 DeviceKind::Cpu
             };
-            let name = format!("{}/device.json", records::study_folder(&study.name));
+            let name = format!("{}/{}", records::study_folder(&study.name), records::DEVICE);
             Some(records::first_recorded(&venue.store, &name, async { Ok(best) }).await?)
         }
     };
     let of_model = |Model { name, needs, settings, .. }: &Model| {
-        let wants = Wants {
-            user: venue.owner.clone(),
-            needs: Arc::new(Needs { device: needs.device.or(device), ..needs.clone() }),
-            precision: settings.precision,
-            avoid: BTreeSet::new(),
-            is_finishing: false,
-        };
+        let on_device = Needs { device: needs.device.or(device), ..needs.clone() };
+        let wants = Wants::new(venue.owner.clone(), on_device, settings.precision);
         // No other worker is going to join.
         if let Mode::Local { workers } = venue.mode {
             let least = needs.min_workers;

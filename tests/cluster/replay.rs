@@ -108,15 +108,9 @@ fn retrace(
         );
         for step in state.step..stretch.to_step {
             let cut = |slot| samples.cut(step, slot, &voxels[samples.case(step, slot)]);
-            trainer
-                .step(
-                    Share::new(
-                        &Vec::from_iter((first..first + stretch.slots[rank]).map(cut)),
-                        first,
-                    ),
-                    &mut *gang,
-                )
-                .unwrap();
+            let batch =
+                trainer.upload(&Vec::from_iter((first..first + stretch.slots[rank]).map(cut)));
+            trainer.step(Share::new(&batch, first), &mut *gang).unwrap();
         }
         trainer.state().unwrap()
     };

@@ -2,7 +2,7 @@
 //! whether they still have the same weights.
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
-use willis_collective::{Broken, Collective, Wire};
+use willis_collective::{Broken, Collective, GpuCollective, GpuValues, Wire};
 use willis_engine::State;
 use willis_store::Digest;
 
@@ -103,6 +103,19 @@ impl Collective for Gang<'_> {
 
     fn broadcast(&mut self, bytes: &mut [u8], root: usize) -> Result<(), Broken> {
         self.waiting(|gang| gang.broadcast(bytes, root))
+    }
+
+    fn between_gpus(&mut self) -> Option<&mut dyn GpuCollective> {
+        self.collective.between_gpus()?;
+        Some(self)
+    }
+}
+
+impl GpuCollective for Gang<'_> {
+    fn all_reduce_on_gpu(&mut self, values: GpuValues) -> Result<(), Broken> {
+        self.waiting(|gang| {
+            gang.between_gpus().expect("it has that link").all_reduce_on_gpu(values)
+        })
     }
 }
 

@@ -5,25 +5,37 @@ use std::sync::{Mutex, PoisonError};
 
 use anyhow::ensure;
 use willis_engine::{Compute, Difference};
-use willis_study::{Architecture, DeviceKind};
+use willis_study::{Architecture, DeviceKind, Precision};
 
-/// By architecture, and without one for the operations. Each is tried once in a process.
+/// By precision and architecture, and without one for the operations. Each is tried once in a process.
 #[derive(Default)]
-pub struct Fitness(Mutex<HashMap<Option<String>, Vec<Difference>>>);
+pub struct Fitness(Mutex<HashMap<Trial, Vec<Difference>>>);
+
+type Trial = (&'static str, Option<String>);
 
 impl Fitness {
     /// Names whatever differs.
-    pub fn require(&self, compute: &Compute, architecture: Architecture) -> anyhow::Result<()> {
+    pub fn require(
+        &self,
+        compute: &Compute,
+        architecture: Architecture,
+        precision: Precision,
+    ) -> anyhow::Result<()> {
         if compute.kind() == DeviceKind::Cpu {
             return Ok(());
         }
         // A trial that panics leaves no entry, and is made again.
         let mut tried = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        refuse_any(tried.entry(None).or_insert_with(|| compute.check_operations()))?;
-        let key = Some(architecture.to_string());
+        // Validation and prediction are in 32 bits, whatever training is in.
+        for own in [Precision::F32, precision] {
+            refuse_any(
+                tried.entry((own.name(), None)).or_insert_with(|| compute.check_operations(own)),
+            )?;
+        }
+        let key = (precision.name(), Some(architecture.to_string()));
         if !tried.contains_key(&key) {
             tracing::info!("comparing a step of {architecture} with the CPU's");
-            tried.insert(key.clone(), vec![compute.check_step(architecture)?]);
+            tried.insert(key.clone(), vec![compute.check_step(architecture, precision)?]);
         }
         refuse_any(&tried[&key])
     }

@@ -101,6 +101,7 @@ async fn carry_out(
                     workplace.fitness.require(
                         &workplace.options.compute,
                         trained.bundle.pipeline.network.architecture,
+                        willis_study::Precision::F32,
                     )?;
                     Ok(Arc::new(trained.into_predictor(&workplace.options.compute)))
                 })

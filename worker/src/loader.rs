@@ -8,6 +8,7 @@ use futures::future::try_join_all;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use willis_dataset::{CaseCache, Sample};
+use willis_engine::{Batch, Compute};
 use willis_study::{RunSpec, Samples};
 
 const STEPS_AHEAD: usize = 2;
@@ -21,19 +22,21 @@ pub struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
-    /// Yields the samples of each of `steps`, from a thread that ends when the receiver is dropped
+    /// Yields the samples of each of `steps` on the device, from a thread that ends when the receiver is dropped
     /// or `stop` is cancelled.
     pub fn spawn(
         self,
         scope: &'a Scope<'a, '_>,
+        compute: &'a Compute,
         steps: Range<u64>,
         stop: CancellationToken,
-    ) -> Receiver<anyhow::Result<Vec<Sample>>> {
+    ) -> Receiver<anyhow::Result<Batch>> {
         let (sender, receiver) = sync_channel(STEPS_AHEAD);
         let runtime = Handle::current();
         scope.spawn(move || {
             let load = |step| runtime.block_on(stop.run_until_cancelled(self.load(step)));
-            steps.map_while(load).try_for_each(|samples| sender.send(samples))
+            let upload = |samples: Vec<_>| compute.upload(&samples, &self.run.pipeline.network);
+            steps.map_while(load).try_for_each(|samples| sender.send(samples.map(upload)).ok())
         });
         receiver
     }

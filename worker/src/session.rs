@@ -16,7 +16,6 @@ use willis_proto::{
     order, random_number,
 };
 use willis_store::Folder;
-use willis_study::Precision;
 
 use crate::board::{Board, Duty};
 use crate::{Options, Workplace, duty, jobs};
@@ -131,7 +130,7 @@ async fn offer(workplace: &Workplace) -> anyhow::Result<Offer> {
         device: options.compute.kind().to_string(),
         model: options.compute.inspect()?.0,
         threads: options.threads as u32,
-        precisions: vec![Precision::F32.name().into()],
+        precisions: options.compute.precisions().iter().map(|own| own.name().into()).collect(),
         ring_address: options.advertise.clone().unwrap_or_else(|| own.to_string()),
     })
 }

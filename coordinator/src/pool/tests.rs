@@ -1,13 +1,12 @@
 //! The pool with scripted workers, and a clock that the test moves.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use willis_proto::{Assign, Holding, Offer, Order, Pace, order};
-use willis_study::{Needs, Precision};
+use willis_study::{DeviceKind, Needs, Precision};
 
 use super::*;
 use crate::schedule::Wants;
@@ -40,14 +39,8 @@ impl Stage {
 
     fn with(workers: u64, steps: bool) -> Self {
         let (cluster, key) = (Cluster::default(), RunKey::default());
-        let needs = Needs { min_workers: 1, max_workers: usize::MAX, ..Needs::default() }.into();
-        let wants = Wants {
-            user: "ada".into(),
-            needs,
-            precision: Precision::F32,
-            avoid: BTreeSet::new(),
-            is_finishing: false,
-        };
+        let needs = Needs { min_workers: 1, max_workers: usize::MAX, ..Needs::default() };
+        let wants = Wants::new("ada".into(), needs, Precision::F32);
         let (ticket, spec) = (cluster.ticket(Some(key.clone())), Arc::new(|| unreachable!()));
         let training = Training {
             key,
@@ -323,4 +316,33 @@ fn the_faster_member_gets_more_slots_and_a_slow_link_ends_the_gang() {
     assert_eq!(measure([0.06, 0.0], 1.2), [12, 12]);
     assert_eq!(measure([0.8, 0.0], 1.2), [18, 6]);
     assert_eq!(measure([1.0, 1.0], 1.6), [24]);
+}
+
+#[test]
+fn bf16_is_chosen_if_every_gpu_that_could_take_a_model_has_it() {
+    let (cluster, now) = (Cluster::default(), Instant::now());
+    let join = |id, device: &str, model: &str, precisions: &[&str]| {
+        let precisions = precisions.iter().map(|&own| own.into()).collect();
+        let offer = Offer {
+            name: model.into(),
+            device: device.into(),
+            model: model.into(),
+            precisions,
+            ..Offer::default()
+        };
+        let hello = Hello { id, offer: Some(offer), heartbeat: Some(Heartbeat::default()) };
+        cluster.change().join(hello, "lab".into(), 0, unbounded_channel().0, now);
+    };
+    let best = |device, gpu: Option<&str>| {
+        let needs = Needs { device, gpu: gpu.map(Into::into), ..Needs::default() };
+        cluster.look().best_precision(needs, now)
+    };
+    join(1, "cpu", "cpu", &["f32"]);
+    assert_eq!(best(None, None), Precision::F32);
+    join(2, "cuda", "A100", &["f32", "bf16"]);
+    assert_eq!(best(None, None), Precision::Bf16);
+    assert_eq!(best(Some(DeviceKind::Cpu), None), Precision::F32);
+    join(3, "cuda", "T4", &["f32"]);
+    assert_eq!(best(None, None), Precision::F32);
+    assert_eq!(best(Some(DeviceKind::Cuda), Some("a100")), Precision::Bf16);
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use willis_proto::holding::Phase;
 use willis_proto::{Offer, RunKey, RunStatus, WorkerStatus};
-use willis_study::RunSpec;
+use willis_study::{DeviceKind, Needs, Precision, RunSpec};
 
 use super::Pool;
 use super::worker::Worker;
@@ -85,6 +85,20 @@ impl Pool {
             self.workers.iter().map(|(&id, worker)| wants.lack(id, &worker.hand(false, now)));
         let least: Lack = lacks.collect::<Option<Vec<_>>>()?.into_iter().max()?;
         Some(wants.explain(Wait::NoneFits(least)).to_string())
+    }
+
+    /// What the present workers that could take a model with these needs all compute in, at best. Without
+    /// a wish for a device, GPUs take it if there are any.
+    pub fn best_precision(&self, needs: Needs, now: Instant) -> Precision {
+        let wants = Wants::new("".into(), needs, Precision::F32);
+        let fitting = (self.workers.iter())
+            .filter(|(id, worker)| wants.lack(**id, &worker.hand(false, now)).is_none());
+        let gpus = Vec::from_iter(
+            fitting.map(|(_, own)| &own.offer).filter(|own| own.device == DeviceKind::Cuda.name()),
+        );
+        let has_bf16 =
+            |own: &&Offer| own.precisions.iter().any(|own| own == Precision::Bf16.name());
+        if !gpus.is_empty() && gpus.iter().all(has_bf16) { Precision::Bf16 } else { Precision::F32 }
     }
 
     pub fn spec(&self, run: &RunKey) -> Option<Arc<dyn Fn() -> RunSpec + Send + Sync>> {

@@ -9,9 +9,9 @@ use willis_dataset::Survey;
 use willis_dataset::split::Fold;
 use willis_imaging::Labelling;
 use willis_store::{Digest, Folder};
-use willis_study::{Part, Settings, Study, Surveys, SurveysByChannels};
+use willis_study::{Needs, Part, Precision, Settings, Study, Surveys, SurveysByChannels};
 
-use super::{DATA, SPLIT, first_recorded};
+use super::{DATA, DEVICE, SPLIT, first_recorded};
 
 /// By case id.
 type Digests = BTreeMap<String, Digest>;
@@ -29,6 +29,26 @@ struct Model {
     settings: Settings,
     scans: Digests,
     pretrained: Option<(Option<Digest>, Part)>,
+}
+
+/// Gives each model that leaves its precision open the recorded one, or else the best for its needs.
+pub async fn settle_precisions(
+    store: &Folder,
+    study: &mut Study,
+    best: impl Fn(Needs) -> Precision,
+) -> anyhow::Result<()> {
+    let folder = super::study_folder(&study.name);
+    let device = store.manifest(&format!("{folder}/{DEVICE}")).await?;
+    for model in study.models.iter_mut().filter(|own| own.takes_any_precision()) {
+        let recorded: Option<Model> = store.manifest(&model_record(&folder, &model.name)).await?;
+        let needs = Needs { device: model.needs.device.or(device), ..model.needs.clone() };
+        model.choose_precision(recorded.map_or_else(|| best(needs), |own| own.settings.precision));
+    }
+    Ok(())
+}
+
+fn model_record(study_folder: &str, model: &str) -> String {
+    format!("{study_folder}/models/{model}.json")
 }
 
 /// Records what is new, and refuses what has changed. Models, folds to run and seeds may be added.
@@ -63,7 +83,7 @@ pub async fn check_or_record(
     // Recorded models first, so that a study that is refused records none.
     let (known, mut models) =
         (store.list(&format!("{folder}/models")).await?, Vec::from_iter(&study.models));
-    let name = |model: &willis_study::Model| format!("{folder}/models/{}.json", model.name);
+    let name = |model: &willis_study::Model| model_record(&folder, &model.name);
     models.sort_by_key(|model| !known.contains(&name(model)));
     for model in models {
         let scans = digests(&surveys[&model.settings.channels], |case| &case.scan_digest);

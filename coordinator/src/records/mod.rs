@@ -14,7 +14,7 @@ use willis_report::{Comparison, Findings};
 use willis_store::{Created, Digest, Folder};
 use willis_study::{RunHome, RunId};
 
-pub(crate) use self::definition::check_or_record;
+pub(crate) use self::definition::{check_or_record, settle_precisions};
 pub(crate) use self::run::{RESULT, RunRecords, RunResult, Trained};
 use crate::Report;
 
@@ -23,6 +23,7 @@ const SUCCESSION_POLL: Duration = Duration::from_secs(1);
 
 pub(crate) const STUDIES: &str = "studies";
 pub(crate) const DATA: &str = "data.json";
+pub(crate) const DEVICE: &str = "device.json";
 pub(crate) const IDENTITY: &str = "identity.json";
 pub(crate) const OUTCOME: &str = "train.json";
 pub(crate) const USES: &str = "uses";

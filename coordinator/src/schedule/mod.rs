@@ -107,6 +107,10 @@ impl Claim {
 }
 
 impl Wants {
+    pub fn new(user: Arc<str>, needs: Needs, precision: Precision) -> Self {
+        Self { user, needs: needs.into(), precision, avoid: BTreeSet::new(), is_finishing: false }
+    }
+
     pub fn lack(&self, id: WorkerId, Hand { offer, memory_mib, .. }: &Hand) -> Option<Lack> {
         let needs = &self.needs;
         Some(match () {

@@ -1,12 +1,16 @@
 //! Summing buffers over the workers of a gang.
 
 mod link;
+#[cfg(feature = "nccl")]
+mod nccl;
 mod ring;
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+#[cfg(feature = "nccl")]
+pub use self::nccl::{add_nccl, nccl_version};
 pub use self::ring::{Membership, Ring};
 
 /// How values travel.
@@ -32,6 +36,40 @@ pub trait Collective: Send {
 
     /// Replaces `bytes` by those of the member with the rank `root`.
     fn broadcast(&mut self, bytes: &mut [u8], root: usize) -> Result<(), Broken>;
+
+    /// The link between the members' GPUs. Either all of them have one, or none.
+    fn between_gpus(&mut self) -> Option<&mut dyn GpuCollective> {
+        None
+    }
+}
+
+/// The part of a [`Collective`] that works in the GPUs' memory.
+pub trait GpuCollective {
+    /// Replaces `values` by their sum over all members, who end with the same bits. When it returns,
+    /// with an error too, nothing works on them any more.
+    fn all_reduce_on_gpu(&mut self, values: GpuValues) -> Result<(), Broken>;
+}
+
+/// Values in the memory of a member's GPU.
+#[derive(Debug)]
+#[cfg_attr(not(feature = "nccl"), expect(dead_code, reason = "only NCCL reads them"))]
+pub struct GpuValues {
+    address: u64,
+    len: usize,
+    wire: Wire,
+}
+
+impl GpuValues {
+    /// `len` values of the type `wire`.
+    ///
+    /// # Safety
+    ///
+    /// They lie at `address` in the primary context of the member's GPU, and until this is dropped
+    /// they stay there and nothing else uses them.
+    #[expect(unsafe_code, reason = "a raw address")]
+    pub unsafe fn new(address: u64, len: usize, wire: Wire) -> Self {
+        Self { address, len, wire }
+    }
 }
 
 /// The gang can no longer communicate. This is an effect: the cause lies with another member, with

@@ -117,13 +117,17 @@ impl Greeting {
     }
 }
 
+pub(crate) fn stopped() -> io::Error {
+    io::Error::new(ErrorKind::Interrupted, "the gang was stopped")
+}
+
 /// Returns when a socket is ready, or after a moment.
 pub(crate) fn wait<'a>(
     sockets: impl IntoIterator<Item = (BorrowedFd<'a>, PollFlags)>,
     stop: &CancellationToken,
 ) -> io::Result<()> {
     if stop.is_cancelled() {
-        return Err(io::Error::new(ErrorKind::Interrupted, "the gang was stopped"));
+        return Err(stopped());
     }
     let mut sockets: Vec<_> =
         sockets.into_iter().map(|(socket, events)| PollFd::new(socket, events)).collect();

@@ -13,7 +13,7 @@ use half::bf16;
 use nix::poll::PollFlags;
 use tokio_util::sync::CancellationToken;
 
-use crate::link::{Passwords, accept, connect, wait};
+use crate::link::{Passwords, accept, connect, stopped, wait};
 use crate::{Broken, Collective, Wire, share};
 
 /// The values in a segment. So few stay in the cache from being received to being sent on.
@@ -84,6 +84,28 @@ impl Ring {
         })
     }
 
+    /// This member's index.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// Fails, without waiting, if the gang was stopped or the next member is gone. That one never
+    /// writes to this link, so there is nothing to read but its end.
+    pub fn check(&self) -> Result<(), Broken> {
+        let error = match self.links.next.peek(&mut [0]) {
+            _ if self.links.stop.is_cancelled() => stopped(),
+            Err(error) if is_passing(&error) => return Ok(()),
+            Err(error) => error,
+            Ok(_) => closed(),
+        };
+        Err(self.close(error))
+    }
+
+    /// Ends the gang for all members, for this reason.
+    pub fn close(&self, reason: io::Error) -> Broken {
+        self.links.close(reason)
+    }
+
     fn sum(&mut self, values: &mut [f32], wire: Wire) -> io::Result<()> {
         self.links.agree_on_length(values.len())?;
         let (size, rank) = (self.size, self.rank);
@@ -142,12 +164,8 @@ impl Links {
     /// Sends and receives at once: if all members sent first, full socket buffers would deadlock.
     fn exchange(&self, mut outgoing: &[u8], mut incoming: &mut [u8]) -> io::Result<()> {
         let moved = |transfer: io::Result<usize>| match transfer {
-            Ok(0) => Err(io::Error::other("the other end has closed it")),
-            Err(error)
-                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
-            {
-                Ok(0)
-            }
+            Ok(0) => Err(closed()),
+            Err(error) if is_passing(&error) => Ok(0),
             outcome => outcome,
         };
         while !(outgoing.is_empty() && incoming.is_empty()) {
@@ -194,6 +212,14 @@ impl Links {
         }
         error.into()
     }
+}
+
+fn closed() -> io::Error {
+    io::Error::other("the other end has closed it")
+}
+
+fn is_passing(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
 }
 
 impl Collective for Ring {

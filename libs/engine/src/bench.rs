@@ -26,6 +26,8 @@ pub struct StepTiming {
     pub peak_memory_mib: u64,
     /// The network's weights.
     pub parameters: usize,
+    /// Whether the steps were replays of graphs.
+    pub is_replayed: bool,
 }
 
 /// A trainer for so many steps, and a random batch with two classes.
@@ -58,10 +60,11 @@ pub fn time_step(compute: Compute, settings: &Settings, steps: u64) -> anyhow::R
     let state = State::initial(&network, settings.optimiser, 0);
     let (mut trainer, samples) = on_noise(compute.clone(), network, settings, all_steps, state);
 
-    let mut seconds = Vec::new();
+    // As in the baseline, the batch is on the device already.
+    let (batch, mut seconds) = (trainer.upload(&samples), Vec::new());
     for _ in 0..all_steps {
         let start = Instant::now();
-        trainer.step(Share::new(&samples, 0), &mut Alone)?;
+        trainer.step(Share::new(&batch, 0), &mut Alone)?;
         compute.device.sync()?;
         seconds.push(start.elapsed().as_secs_f64());
     }
@@ -74,5 +77,6 @@ pub fn time_step(compute: Compute, settings: &Settings, steps: u64) -> anyhow::R
         samples_per_s: settings.batch as f64 / median,
         peak_memory_mib: compute.peak_memory_mib()?,
         parameters,
+        is_replayed: trainer.is_replaying(),
     })
 }

@@ -1,12 +1,13 @@
 //! Finding, choosing and opening devices.
 
 use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{bail, ensure};
-use burn::tensor::{Device, Tensor, TensorData};
-use willis_dataset::Sample;
-use willis_kernels::{Kernels, Map};
-use willis_study::{DeviceKind, NetworkSpec};
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use willis_collective::{Broken, Collective, Ring};
+use willis_kernels::Kernels;
+use willis_study::{DeviceKind, Precision};
 
 use crate::{Library, cuda_libraries};
 
@@ -66,6 +67,24 @@ fn gpus() -> Vec<Device> {
     Vec::new()
 }
 
+/// Before a GPU's first use. Returns its type of 16 bits: tensor cores have bf16 from Ampere on.
+#[cfg(feature = "cuda")]
+fn prepare(gpu: usize) -> anyhow::Result<Option<DType>> {
+    let context = cudarc::driver::CudaContext::new(gpu)?;
+    match willis_kernels::configure_cuda(&context.name()?) {
+        Ok(folder) => tracing::info!("compiled kernels are kept in {}", folder.display()),
+        Err(error) => tracing::warn!(
+            "kernels are compiled anew in every run, as no cache can be written: {error}. Set XDG_CACHE_HOME"
+        ),
+    }
+    Ok((context.compute_capability()?.0 >= 8).then_some(DType::BF16))
+}
+
+#[cfg(not(feature = "cuda"))]
+fn prepare(_: usize) -> anyhow::Result<Option<DType>> {
+    Ok(None)
+}
+
 /// An open device, and the kernels to use on it.
 #[derive(Clone, Debug)]
 pub struct Compute {
@@ -73,6 +92,9 @@ pub struct Compute {
     pub(crate) kernels: Kernels,
     /// Its index, if it is a GPU.
     pub(crate) gpu: Option<usize>,
+    /// The type of 16 bits that it computes in fast, if any.
+    half: Option<DType>,
+    turn: Arc<Mutex<()>>,
 }
 
 impl Compute {
@@ -89,7 +111,8 @@ impl Compute {
         }
         let mut gpus = gpus();
         ensure!(gpu < gpus.len(), "there is no GPU {gpu}; CUDA finds {}", gpus.len());
-        Ok(Self { gpu: Some(gpu), ..Self::on(gpus.swap_remove(gpu)) })
+        let half = prepare(gpu)?;
+        Ok(Self { gpu: Some(gpu), half, ..Self::on(gpus.swap_remove(gpu)) })
     }
 
     /// The processor.
@@ -102,8 +125,52 @@ impl Compute {
         if self.gpu.is_some() { DeviceKind::Cuda } else { DeviceKind::Cpu }
     }
 
-    pub(crate) fn on(device: Device) -> Self {
-        Self { kernels: Kernels::for_device(&device), device, gpu: None }
+    /// The default for training on it.
+    pub fn fastest_precision(&self) -> Precision {
+        if self.half.is_some() { Precision::Bf16 } else { Precision::F32 }
+    }
+
+    /// Those that it trains in.
+    pub fn precisions(&self) -> &'static [Precision] {
+        if self.half.is_some() { &[Precision::F32, Precision::Bf16] } else { &[Precision::F32] }
+    }
+
+    /// The best means for a gang of such devices to communicate. All members make this call.
+    pub fn link(&self, ring: Ring) -> Result<Box<dyn Collective>, Broken> {
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = self.gpu {
+            return willis_collective::add_nccl(ring, gpu);
+        }
+        Ok(Box::new(ring))
+    }
+
+    /// Mesa's software device, on which f16 stands in for bf16.
+    #[cfg(all(test, feature = "wgpu"))]
+    pub(crate) fn vulkan() -> Self {
+        Self { half: Some(DType::F16), ..Self::on(Device::wgpu(burn::tensor::DeviceKind::Cpu)) }
+    }
+
+    fn on(device: Device) -> Self {
+        let kernels = Kernels::for_device(&device);
+        Self { kernels, device, gpu: None, half: None, turn: Arc::default() }
+    }
+
+    pub(crate) fn with(self, kernels: Kernels) -> Self {
+        Self { kernels, ..self }
+    }
+
+    /// The type of activations.
+    pub(crate) fn dtype(&self, precision: Precision) -> DType {
+        match precision {
+            Precision::F32 => DType::F32,
+            Precision::Bf16 => self.half.expect("it was asked for its precisions"),
+        }
+    }
+
+    /// A graph records whatever any thread does on the device. So it is recorded with this held, as is
+    /// all that other threads do while a run trains.
+    pub(crate) fn take_turn(&self) -> MutexGuard<'_, ()> {
+        self.turn.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn tensor<const D: usize>(&self, values: Vec<f32>, dims: [usize; D]) -> Tensor<D> {
@@ -113,13 +180,6 @@ impl Compute {
     pub(crate) fn flat(&self, values: Vec<f32>) -> Tensor<1> {
         let len = values.len();
         self.tensor(values, [len])
-    }
-
-    /// The network's input.
-    pub(crate) fn images(&self, samples: &[Sample], network: &NetworkSpec) -> Map {
-        let [depth, rows, columns] = network.extent();
-        let values = samples.iter().map(|sample| &sample.image[..]).collect::<Vec<_>>().concat();
-        self.tensor(values, [samples.len(), depth, rows, columns, network.channels])
     }
 }
 

@@ -11,6 +11,15 @@ pub struct Library {
     pub remedy: &'static str,
 }
 
+/// NCCL's version, or why it cannot be used and what to do. Gangs do without it, more slowly.
+pub fn nccl_library() -> Result<String, String> {
+    #[cfg(feature = "cuda")]
+    return willis_collective::nccl_version()
+        .map(|code| format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100));
+    #[cfg(not(feature = "cuda"))]
+    Err("this build has no GPU support".into())
+}
+
 /// None in a build without GPU support.
 #[cfg(not(feature = "cuda"))]
 pub fn cuda_libraries() -> Vec<Library> {

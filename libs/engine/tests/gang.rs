@@ -8,7 +8,7 @@ use burn::tensor::{Device, Int, Tensor, TensorData};
 use willis_collective::{Alone, Collective, Membership, Ring, Wire, share};
 use willis_dataset::Sample;
 use willis_dataset::slices::Plane;
-use willis_engine::{Compute, Network, Role, Share, State, StepError, Trainer};
+use willis_engine::{Batch, Compute, Network, Role, Share, State, StepError, Trainer};
 use willis_imaging::Labelling;
 use willis_kernels::Kernels;
 use willis_models::Pass;
@@ -45,7 +45,7 @@ fn trainer(settings: &Settings) -> Trainer {
 }
 
 /// Only the first two samples hold lesions, so some members see none.
-fn batch(settings: &Settings) -> Vec<Sample> {
+fn samples(settings: &Settings) -> Vec<Sample> {
     let (mut stream, pixels) = (Key::new(5).stream(), settings.size.iter().product::<usize>());
     let sample = |slot| Sample {
         image: (0..2 * pixels).map(|_| stream.normal()).collect(),
@@ -54,6 +54,14 @@ fn batch(settings: &Settings) -> Vec<Sample> {
             .collect(),
     };
     (0..settings.batch).map(sample).collect()
+}
+
+fn uploaded(settings: &Settings, samples: &[Sample]) -> Batch {
+    Compute::cpu().upload(samples, &settings.network(CLASSES))
+}
+
+fn batch(settings: &Settings) -> Batch {
+    uploaded(settings, &samples(settings))
 }
 
 /// What each member returns, given its trainer, its samples and its ring.
@@ -73,7 +81,7 @@ fn in_gang<T: Send>(
         let slots = groups.start * group..batch.min(groups.end * group);
         work(
             trainer(settings),
-            Share::new(&self::batch(settings)[slots.clone()], slots.start),
+            Share::new(&uploaded(settings, &samples(settings)[slots.clone()]), slots.start),
             &mut ring,
         )
     };
@@ -85,7 +93,7 @@ fn in_gang<T: Send>(
 
 /// The loss as it is published, on the whole batch, with Burn's own operations and autodiff.
 fn plain_loss_and_gradient() -> (f64, Vec<f32>) {
-    let (network, device, batch) = (network(), Device::flex(), batch(&settings()));
+    let (network, device, batch) = (network(), Device::flex(), samples(&settings()));
     let weights = Tensor::from_data(&network.parameters().initial_values(1)[..], &device);
     let pass = Pass::evaluation(network.parameters(), &weights, Kernels::Plain).tracked();
     let images: Vec<f32> = batch.iter().flat_map(|sample| sample.image.clone()).collect();
@@ -119,9 +127,13 @@ fn the_summed_gradient_is_the_plain_whole_batch_gradient() {
         let members = in_gang(&settings(), size, |trainer, share, gang| {
             trainer.differentiate(share, gang).unwrap()
         });
-        assert!(members.iter().all(|member| member.gradient == members[0].gradient));
+        assert!(
+            members
+                .iter()
+                .all(|member| member.gradient().unwrap() == members[0].gradient().unwrap())
+        );
         assert!((members[0].loss - loss).abs() < 1e-6, "{size} members");
-        let error = distance(&members[0].gradient, &gradient) / norm;
+        let error = distance(&members[0].gradient().unwrap(), &gradient) / norm;
         assert!(error < 1e-5, "{size} members: relative error {error}");
     }
 }
@@ -159,13 +171,13 @@ fn a_checkpoint_holds_all_that_the_next_step_needs() {
 #[test]
 fn one_bad_sample_stops_every_member_before_the_update() {
     let outcomes = in_gang(&settings(), 2, |mut trainer, share, gang| {
-        let mut samples = share.samples.to_vec();
+        let mut samples = samples(&settings())[share.first_slot..][..share.batch.slots()].to_vec();
         let before = trainer.state().unwrap();
         if samples.len() == 2 {
             samples[0].image[0] = f32::NAN;
         }
         let refused = matches!(
-            trainer.step(Share { samples: &samples, ..share }, gang),
+            trainer.step(Share { batch: &trainer.upload(&samples), ..share }, gang),
             Err(StepError::NotFinite(_))
         );
         refused && trainer.state().unwrap() == before
@@ -224,9 +236,10 @@ fn dropout_and_batch_norm_do_not_depend_on_the_division() {
         assert_eq!(alone.statistics.is_empty(), settings.norm_group.is_none());
         for divided in others {
             assert!((alone.loss - divided.loss).abs() < 1e-6, "{architecture}");
-            for (found, expected) in
-                [(divided.gradient, &alone.gradient), (divided.statistics, &alone.statistics)]
-            {
+            for (found, expected) in [
+                (divided.gradient().unwrap(), &alone.gradient().unwrap()),
+                (divided.statistics, &alone.statistics),
+            ] {
                 let (error, norm) =
                     (distance(&found, expected), distance(expected, &vec![0.0; expected.len()]));
                 assert!(error <= 1e-5 * norm, "{architecture}: error {error} of {norm}");
@@ -240,7 +253,7 @@ fn a_gradient_of_many_buckets_is_summed_whole_on_either_wire() {
     let settings = Settings { width: 48, size: vec![32, 32], ..settings() };
     let gradients = |size, wire| {
         in_gang(&settings, size, |trainer, share, gang| {
-            trainer.differentiate(Share { wire, ..share }, gang).unwrap().gradient
+            trainer.differentiate(Share { wire, ..share }, gang).unwrap().gradient().unwrap()
         })
     };
     let alone = gradients(1, Wire::F32).remove(0);
@@ -284,7 +297,7 @@ fn running_statistics_move_a_tenth_of_the_way_each_step() {
     );
     assert!(trainer.values().unwrap() == before);
     trainer.step(Share::new(&batch(&settings), 0), &mut Alone).unwrap();
-    let learned = found.gradient.len();
+    let learned = found.gradient().unwrap().len();
     let expected: Vec<_> = before[learned..]
         .iter()
         .zip(found.statistics)

@@ -1,14 +1,21 @@
 //! Trying each operation on a device, against its plain definition on the CPU.
 
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{DType, Device, Tensor, TensorData};
 use willis_random::Key;
 
-use crate::{Activation, Kernels, Map, Rearrangement, Rule, ScoreBias, Update, Window, points};
+use crate::{
+    Activation, DeviceKey, Dropout, Kernels, Map, Rearrangement, Rule, ScoreBias, Targets, Update,
+    Window, points,
+};
 
 /// Of operations in 32 bits.
 const EXACT: f32 = 1e-4;
 /// Of products that a GPU may take with the 11 significant bits of TF32.
 const ROUNDED: f32 = 5e-3;
+/// Of all operations whose activations have the 8 significant bits of bf16.
+const HALVED: f32 = 2e-2;
+/// What bf16 keeps of a 32-bit value.
+const BF16_BITS: u32 = !0xffff;
 
 /// How far a device's result is from the expected one.
 #[derive(Clone, Debug)]
@@ -28,10 +35,31 @@ impl Difference {
     }
 }
 
-type Operation = Box<dyn Fn(Kernels, &[Map]) -> Map>;
+type Operation = Box<dyn Fn(Kernels, &Operands) -> Map>;
 
-/// In value and in every gradient. The sizes are odd, and the inputs strided.
-pub fn check_operations(kernels: Kernels, device: &Device) -> Vec<Difference> {
+/// Random inputs, as leaves of the graph.
+struct Operands {
+    maps: Vec<Map>,
+    dtype: DType,
+}
+
+impl Operands {
+    fn activation(&self, index: usize) -> Map {
+        self.maps[index].clone().cast(self.dtype)
+    }
+
+    fn weight(&self, index: usize) -> Map {
+        self.maps[index].clone()
+    }
+
+    fn vector(&self, index: usize) -> Tensor<1> {
+        flat(&self.maps[index])
+    }
+}
+
+/// In value and in every gradient, with activations of this type. The sizes are odd, and the inputs strided.
+pub fn check_operations(kernels: Kernels, device: &Device, dtype: DType) -> Vec<Difference> {
+    let is_half = dtype != DType::F32;
     let compare = |name: &str, tolerance, results: &dyn Fn(Kernels, &Device) -> Vec<Vec<f32>>| {
         let (found, expected) =
             (results(kernels, device), results(Kernels::Plain, &Device::flex()));
@@ -48,37 +76,52 @@ pub fn check_operations(kernels: Kernels, device: &Device) -> Vec<Difference> {
         }
     };
     let operations = operations().into_iter().map(|(name, tolerance, inputs, operation)| {
-        compare(name, tolerance, &|kernels, device| {
-            differentiate(&inputs, device, |inputs| operation(kernels, inputs))
+        let (name, tolerance) =
+            if is_half { (format!("{name} in bf16"), HALVED) } else { (name.into(), tolerance) };
+        compare(&name, tolerance, &|kernels, device| {
+            let random = |index, dims| random(index, dims, is_half, device).autodiff();
+            let maps = (0..).zip(&inputs).map(|(index, &dims)| random(index, dims).require_grad());
+            let dtype = if matches!(kernels, Kernels::Plain) { DType::F32 } else { dtype };
+            let operands = Operands { maps: maps.collect(), dtype };
+            let y = operation(kernels, &operands).cast(DType::F32);
+            let gradients =
+                flat(&(y.clone() * random(inputs.len(), y.dims()))).sum_dim(0).backward();
+            let gradients = operands.maps.iter().map(|own| own.grad(&gradients).map(values));
+            gradients.map(Option::unwrap_or_default).chain([values(y)]).collect()
         })
     });
-    let updates = [Rule::Sgd, Rule::Nesterov, Rule::AdamW].map(|rule| {
-        compare(&format!("{rule:?} update"), EXACT, &|kernels, device| {
-            let buffer = |index| flat(&random(index, [1, 1, 1, 1, 1001], device));
-            let update = Update {
-                rule,
-                step: 3,
-                rate: 0.1,
-                momentum: 0.9,
-                weight_decay: 0.01,
-                gradient_scale: 0.5,
-            };
-            let moments = (0..rule.moments()).map(|index| buffer(2 + index).square()).collect();
-            let (weights, moments) = kernels.update(update, buffer(0), moments, buffer(1));
-            moments.into_iter().chain([weights]).map(values).collect()
-        })
-    });
+    let updates =
+        [Rule::Sgd, Rule::Nesterov, Rule::AdamW].into_iter().filter(|_| !is_half).map(|rule| {
+            compare(&format!("{rule:?} update"), EXACT, &|kernels, device| {
+                let buffer = |index| flat(&random(index, [1, 1, 1, 1, 1001], false, device));
+                let update = Update {
+                    rule,
+                    step: 3,
+                    rate: 0.1,
+                    momentum: 0.9,
+                    weight_decay: 0.01,
+                    gradient_scale: 0.5,
+                };
+                let moments = (0..rule.moments()).map(|index| buffer(2 + index).square()).collect();
+                let (weights, moments) = kernels.update(update, buffer(0), moments, buffer(1));
+                moments.into_iter().chain([weights]).map(values).collect()
+            })
+        });
     operations.chain(updates).collect()
 }
 
+/// If `is_rounded`, bf16 holds the values exactly, and so both sides agree on signs and on maxima.
 fn random(
     index: usize,
     [samples, depth, rows, columns, channels]: [usize; 5],
+    is_rounded: bool,
     device: &Device,
 ) -> Map {
     let (mut stream, stored) =
         (Key::new(index as u64).stream(), [samples, channels, depth, rows, columns]);
-    let values: Vec<f32> = (0..stored.iter().product()).map(|_: usize| stream.normal()).collect();
+    let kept = if is_rounded { BF16_BITS } else { !0 };
+    let value = |_: usize| f32::from_bits(stream.normal().to_bits() & kept);
+    let values: Vec<f32> = (0..stored.iter().product()).map(value).collect();
     Map::from_data(TensorData::new(values, stored), device).movedim(1, 4)
 }
 
@@ -91,24 +134,6 @@ fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
     tensor.try_into_vec_as().unwrap_or_default()
 }
 
-fn differentiate(
-    inputs: &[[usize; 5]],
-    device: &Device,
-    operation: impl Fn(&[Map]) -> Map,
-) -> Vec<Vec<f32>> {
-    let inputs: Vec<_> = (0..)
-        .zip(inputs)
-        .map(|(index, &dims)| random(index, dims, device).autodiff().require_grad())
-        .collect();
-    let y = operation(&inputs);
-    let gradients = flat(&(y.clone() * random(inputs.len(), y.dims(), device).autodiff()))
-        .sum_dim(0)
-        .backward();
-    let gradients =
-        inputs.iter().map(|input| input.grad(&gradients).map(values).unwrap_or_default());
-    gradients.chain([values(y)]).collect()
-}
-
 /// Each with its tolerance and the sizes of its inputs.
 fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
     type Convolve = fn(Kernels, Map, Tensor<5>, Option<Tensor<1>>, Window) -> Map;
@@ -117,9 +142,9 @@ fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
         Box::new(move |kernels, own| {
             kind(
                 kernels,
-                own[0].clone(),
-                own[1].clone(),
-                Some(flat(&own[2])),
+                own.activation(0),
+                own.weight(1),
+                Some(own.vector(2)),
                 Window::new(stride, padding),
             )
         })
@@ -137,17 +162,30 @@ fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
             name,
             EXACT,
             vec![image],
-            Box::new(move |kernels, own| kernels.activate(own[0].clone(), function)),
+            Box::new(move |kernels, own| kernels.activate(own.activation(0), function)),
         )
     };
     let attention = |is_biased: bool| -> Operation {
         Box::new(move |kernels, own| {
             let regions = is_biased.then(|| (0..2 * 21).map(|token| token % 5 / 3).collect());
-            let bias =
-                ScoreBias { table: own.get(3).map(|table| table.clone().flatten(0, 2)), regions };
+            let bias = ScoreBias {
+                table: own.maps.get(3).map(|table| table.clone().flatten(0, 2)),
+                regions,
+            };
             kernels
-                .attention([0, 1, 2].map(|index| own[index].clone().squeeze_dim(0)), bias)
+                .attention([0, 1, 2].map(|index| own.activation(index).squeeze_dim(0)), bias)
                 .unsqueeze()
+        })
+    };
+    let loss = |may_overlap: bool| -> Operation {
+        let outputs = vec![vec![0], vec![1], if may_overlap { vec![1, 2] } else { vec![2] }];
+        let targets = Targets { outputs, may_overlap, ignored: Some(3), is_squared: may_overlap };
+        Box::new(move |kernels, own| {
+            let (logits, dims) = (own.activation(0), [3, 1, 13, 11, 1]);
+            let classes =
+                Vec::from_iter((0..3 * 13 * 11).map(|pixel| (pixel * pixel % 7 % 4) as f32));
+            let classes = Map::from_data(TensorData::new(classes, dims), &logits.device());
+            kernels.loss_sums(logits, classes, &targets).unsqueeze()
         })
     };
     let (tokens, many_tokens, affine) =
@@ -183,9 +221,9 @@ fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
             vec![image, [3, 1, 13, 11, 18], [16, 1, 3, 3, 1]],
             Box::new(move |kernels, own| {
                 kernels.deformable_depthwise(
-                    own[0].clone(),
-                    own[1].clone(),
-                    own[2].clone(),
+                    own.activation(0),
+                    own.activation(1),
+                    own.weight(2),
                     dilated,
                 )
             }),
@@ -195,7 +233,7 @@ fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
             EXACT,
             affine.clone(),
             Box::new(|kernels, own| {
-                kernels.normalise(own[0].clone(), [flat(&own[1]), flat(&own[2])], 2, 0.01).0
+                kernels.normalise(own.activation(0), [own.vector(1), own.vector(2)], 2, 0.01).0
             }),
         ),
         (
@@ -203,7 +241,7 @@ fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
             EXACT,
             affine,
             Box::new(|kernels, own| {
-                kernels.layer_norm(own[0].clone(), [flat(&own[1]), flat(&own[2])], 1e-5)
+                kernels.layer_norm(own.activation(0), [own.vector(1), own.vector(2)], 1e-5)
             }),
         ),
         activation("ReLU", Activation::Relu),
@@ -213,7 +251,7 @@ fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
             "softmax",
             EXACT,
             vec![image],
-            Box::new(|kernels, own| kernels.softmax(own[0].clone().flatten(0, 2)).unsqueeze()),
+            Box::new(|kernels, own| kernels.softmax(own.activation(0).flatten(0, 2)).unsqueeze()),
         ),
         ("attention", EXACT, vec![tokens; 3], attention(false)),
         (
@@ -227,13 +265,25 @@ fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
             "resizing",
             EXACT,
             vec![image],
-            Box::new(move |kernels, own| kernels.rearrange(own[0].clone(), &doubling)),
+            Box::new(move |kernels, own| kernels.rearrange(own.activation(0), &doubling)),
         ),
+        (
+            "dropout",
+            EXACT,
+            vec![image],
+            Box::new(|kernels, own| {
+                let x = own.activation(0);
+                let key = &DeviceKey::new(Key::new(5), &x.device().without_autodiff());
+                kernels.dropout(x, Dropout { rate: 0.3, key, site: "block.drop", first_slot: 4 })
+            }),
+        ),
+        ("the loss of labels", EXACT, vec![[3, 1, 13, 11, 3]], loss(false)),
+        ("the loss of regions", EXACT, vec![[3, 1, 13, 11, 3]], loss(true)),
         (
             "pooling",
             EXACT,
             vec![volume],
-            Box::new(|kernels, own| kernels.max_of_runs(own[0].clone(), 3)),
+            Box::new(|kernels, own| kernels.max_of_runs(own.activation(0), 3)),
         ),
     ]
 }

@@ -5,8 +5,10 @@
 
 mod check;
 mod cpu;
+mod dropout;
 #[cfg(feature = "gpu")]
 mod gpu;
+mod loss;
 mod node;
 mod plain;
 mod rearrangement;
@@ -15,13 +17,19 @@ mod window;
 
 use std::sync::Arc;
 
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{Device, Tensor, TensorData};
 #[cfg(feature = "cuda")]
 pub use cubecl::cuda::install::cuda_path;
 use pulp::Arch;
 
 pub use self::check::{Difference, check_operations};
 pub use self::cpu::extension::{Values, tap};
+pub use self::dropout::{DeviceKey, Dropout};
+#[cfg(feature = "cuda")]
+pub use self::gpu::cuda::{configure_cuda, with_address};
+#[cfg(feature = "gpu")]
+pub use self::gpu::{Graph, Slot, sum_of_squares};
+pub use self::loss::{LOSS_TERMS, Targets};
 pub use self::rearrangement::{Rearrangement, points};
 pub use self::update::{Rule, Update};
 pub use self::window::Window;
@@ -73,7 +81,8 @@ pub enum Kernels {
     /// Threaded and vectorised with these instructions; for 32-bit tensors on the Flex device.
     /// Results do not depend on the number of threads.
     Cpu(Arch),
-    /// Our own CubeCL kernels, which add up in 32 bits, and Burn's for dense convolutions.
+    /// Our own CubeCL kernels, and Burn's products on tensor cores. All add up in 32 bits. Activations
+    /// may have 16 bits, and results then have too; parameters and their gradients always have 32.
     #[cfg(feature = "gpu")]
     Gpu,
 }
@@ -200,6 +209,42 @@ impl Kernels {
     pub fn max_of_runs(self, x: Map, run: usize) -> Map {
         assert!(x.dims()[3].is_multiple_of(run) && run <= 256);
         implementation!(self, max_of_runs(x, run))
+    }
+
+    /// Zeroes a share of the values, and scales up the rest.
+    pub fn dropout(self, x: Map, dropout: Dropout) -> Map {
+        match self {
+            #[cfg(feature = "gpu")]
+            Self::Gpu => gpu::dropout(x, dropout),
+            _ => dropout.apply(x),
+        }
+    }
+
+    /// What Dice and cross-entropy need of each sample, by sample, output and term; see
+    /// [`LOSS_TERMS`]. `classes` has one channel. The sums have 32 bits.
+    pub fn loss_sums(self, logits: Map, classes: Map, targets: &Targets) -> Tensor<3> {
+        let [samples, depth, rows, columns, outputs] = logits.dims();
+        assert_eq!(classes.dims(), [samples, depth, rows, columns, 1]);
+        assert_eq!(outputs, targets.outputs.len());
+        match self {
+            #[cfg(feature = "gpu")]
+            Self::Gpu => gpu::loss_sums(logits, classes, targets),
+            _ => targets.sums(logits, classes),
+        }
+    }
+
+    /// Values that are the same in every step. A GPU keeps them, as a graph cannot hold an upload.
+    pub fn constant<const D: usize>(
+        self,
+        values: &[f32],
+        dims: [usize; D],
+        device: &Device,
+    ) -> Tensor<D> {
+        match self {
+            #[cfg(feature = "gpu")]
+            Self::Gpu => gpu::constant(values, device).reshape(dims),
+            _ => Tensor::from_data(TensorData::new(values.into(), dims), device),
+        }
     }
 
     /// One optimiser step on flat buffers. `moments` has [`Rule::moments`] buffers. Returns the

@@ -1,14 +1,13 @@
-//! Each operation in Burn's own operations. Some also serve on GPUs, so they avoid what Burn
-//! lacks there: 3D pooling, and the gradient of interpolation.
+//! Each operation in Burn's own operations. Pooling and large attention also serve on GPUs.
 
 use burn::tensor::ops::{ConvOptions, ConvTransposeOptions, DeformConvOptions};
-use burn::tensor::{Int, Tensor, TensorData, activation, module};
+use burn::tensor::{Int, Tensor, activation, module};
 
 use crate::update::{ADAM_BETA_2, ADAM_EPSILON};
 use crate::window::{ConvShape, Direction};
 use crate::{
-    ACROSS_REGIONS, Activation, Map, Moments, NORM_EPSILON, Rearrangement, Rule, ScoreBias, Update,
-    Window,
+    ACROSS_REGIONS, Activation, Kernels, Map, Moments, NORM_EPSILON, Rearrangement, Rule,
+    ScoreBias, Update, Window,
 };
 
 pub fn convolve(
@@ -22,7 +21,7 @@ pub fn convolve(
         return grouped(x, weight, bias, shape, 1);
     }
     let Window { stride, padding, dilation, .. } = shape.window;
-    if is_flat(&shape) {
+    if shape.is_flat() {
         let options = ConvTransposeOptions::new(
             in_plane(stride),
             in_plane(padding),
@@ -38,9 +37,7 @@ pub fn convolve(
 }
 
 pub fn depthwise(x: Map, weight: Tensor<5>, bias: Option<Tensor<1>>, shape: ConvShape) -> Map {
-    // On a GPU, Burn has a tiled kernel only for depthwise convolutions without a bias.
-    let y = grouped(x, weight, None, shape, shape.input.channels);
-    bias.into_iter().fold(y, |y, bias| y + bias.unsqueeze())
+    grouped(x, weight, bias, shape, shape.input.channels)
 }
 
 fn grouped(
@@ -52,7 +49,7 @@ fn grouped(
 ) -> Map {
     let Window { stride, padding, padding_after, dilation } = shape.window;
     let padding = [0, 1, 2].map(|axis| (padding[axis], padding_after[axis]));
-    if is_flat(&shape) {
+    if shape.is_flat() {
         let options = ConvOptions::new_with_padding(
             in_plane(stride),
             in_plane(padding),
@@ -90,10 +87,6 @@ pub fn deformable_depthwise(x: Map, offsets: Map, weight: Tensor<5>, shape: Conv
         1,
     );
     from_2d(module::deform_conv2d(to_2d(x), to_2d(offsets), to_2d(weight), None, None, options))
-}
-
-fn is_flat(shape: &ConvShape) -> bool {
-    [shape.input.size[0], shape.output.size[0], shape.kernel[0]] == [1; 3]
 }
 
 fn in_plane<T>([_, rows, columns]: [T; 3]) -> [T; 2] {
@@ -163,23 +156,34 @@ pub fn softmax(x: Tensor<3>) -> Tensor<3> {
 }
 
 pub fn attention(inputs: [Tensor<4>; 3], bias: ScoreBias) -> Tensor<4> {
+    attention_by_products(Kernels::Plain, inputs, bias)
+}
+
+/// With a matrix of scores, and the softmax of these kernels.
+pub fn attention_by_products(
+    kernels: Kernels,
+    inputs: [Tensor<4>; 3],
+    bias: ScoreBias,
+) -> Tensor<4> {
     let [queries, keys, values] = inputs.map(|tensor| tensor.swap_dims(1, 2));
     let [groups, heads, count, features] = queries.dims();
     let mut scores = (queries / (features as f64).sqrt()).matmul(keys.swap_dims(2, 3));
+    let dtype = scores.dtype();
     if let Some(table) = bias.table {
-        scores = scores + table.unsqueeze();
+        scores = scores + table.cast(dtype).unsqueeze();
     }
     if let Some(regions) = bias.regions {
         let windows = regions.len() / count;
         let regions: Vec<f32> = regions.iter().map(|&region| region.into()).collect();
         let regions =
-            Map::from_data(TensorData::new(regions, [1, windows, 1, count, 1]), &scores.device());
+            kernels.constant(&regions, [1, windows, 1, count, 1], &scores.device()).cast(dtype);
         let penalty =
             (regions.clone() - regions.swap_dims(3, 4)).abs().clamp_max(1.0) * ACROSS_REGIONS;
         let by_window = scores.reshape([groups / windows, windows, heads, count, count]);
         scores = (by_window + penalty).reshape([groups, heads, count, count]);
     }
-    activation::softmax(scores, 3).matmul(values).swap_dims(1, 2)
+    let dims = scores.dims();
+    kernels.softmax(scores.flatten(0, 1)).reshape(dims).matmul(values).swap_dims(1, 2)
 }
 
 pub fn rearrange(x: Map, plan: &Rearrangement) -> Map {

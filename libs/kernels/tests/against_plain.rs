@@ -283,7 +283,7 @@ fn strides_beyond_the_kernel_and_kernels_that_tile() {
 }
 
 #[test]
-fn a_volume_that_a_gpu_takes_in_slabs() {
+fn a_volume_whose_patches_a_gpu_makes_in_stretches() {
     for (depth, stride) in [(11, 1), (21, 2)] {
         let (sizes, window) =
             ([[2, depth, 41, 39, 2], [3, 3, 3, 3, 2]], Window::new([stride, 1, 1], [1; 3]));
@@ -296,6 +296,10 @@ fn padding_may_differ_between_the_sides() {
     let window = Window { padding_after: [0, 1, 1], ..Window::new([1, 2, 2], [0, 0, 1]) };
     check(|kernels| {
         convolution(kernels, Kernels::conv, [[2, 1, 6, 7, 3], [5, 1, 3, 3, 3]], 5, window)
+    });
+    let unstrided = Window { stride: [1; 3], ..window };
+    check(|kernels| {
+        convolution(kernels, Kernels::conv, [[2, 1, 6, 7, 3], [5, 1, 2, 3, 3]], 5, unstrided)
     });
     check(|kernels| {
         convolution(kernels, Kernels::depthwise, [[2, 1, 6, 7, 3], [3, 1, 3, 3, 1]], 3, window)

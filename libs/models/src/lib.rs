@@ -84,7 +84,8 @@ impl Network {
         &self.module.heads
     }
 
-    /// The logits of each head; of the first alone if the pass records no gradient.
+    /// The logits of each head; of the first alone if the pass records no gradient. Activations have
+    /// the type of `images`, which in training on a GPU may have 16 bits.
     pub fn forward(&self, pass: &Pass, images: Map) -> Vec<Map> {
         assert_eq!(images.dims()[1..4], self.spec.extent());
         (self.module.forward)(pass, images)

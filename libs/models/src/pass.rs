@@ -6,17 +6,16 @@ use std::ops::Range;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use burn::tensor::Tensor;
-use willis_kernels::{Kernels, Map, Values, tap};
-use willis_random::Key;
+use willis_kernels::{DeviceKey, Kernels, Map, Values, tap};
 
 use crate::Parameters;
 use crate::parameters::{Kind, Param};
 
 /// Where a training pass stands in its run.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Training {
     /// The same for all members of a gang, and new for each step.
-    pub dropout: Key,
+    pub dropout: DeviceKey,
     /// The slot of the first sample. With batch norm, a multiple of `norm_group`.
     pub first_slot: usize,
     /// The consecutive slots that a batch norm takes its statistics over.

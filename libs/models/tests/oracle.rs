@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use burn::tensor::{Device, Tensor, TensorData};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
-use willis_kernels::{Kernels, Map};
+use willis_kernels::{DeviceKey, Kernels, Map};
 use willis_models::{Network, Pass, Training};
 use willis_random::Key;
 use willis_study::Architecture::{self, *};
@@ -318,9 +318,13 @@ fn training_mode_matches_the_pytorch_baseline() {
         (oracle.spec.size, oracle.spec.deep_supervision) = (size.into(), false);
         let ((network, values), file) = (oracle.network(), oracle.file("training.safetensors"));
         let expected = SafeTensors::deserialize(&file).unwrap();
-        let training = Training { dropout: Key::new(1), first_slot: 0, norm_group: samples };
+        let training = Training {
+            dropout: DeviceKey::new(Key::new(1), &values.device()),
+            first_slot: 0,
+            norm_group: samples,
+        };
         for kernels in [tuned(), Kernels::Plain] {
-            let pass = Pass::training(network.parameters(), &values, kernels, training);
+            let pass = Pass::training(network.parameters(), &values, kernels, training.clone());
             let logits = network.forward(&pass, oracle.input(samples)).remove(0);
             oracle.compare(
                 &architecture.to_string(),

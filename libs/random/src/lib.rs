@@ -14,12 +14,15 @@
 //!
 //! Stored runs resume with these numbers, so changing any of them changes the store's format.
 
-const GOLDEN_GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
+/// The increment of SplitMix64. It is public, like the next, for kernels that draw the same values on a GPU.
+pub const GOLDEN_GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
+/// The factors of its output function.
+pub const MIXERS: [u64; 2] = [0xBF58_476D_1CE4_E5B9, 0x94D0_49BB_1331_11EB];
 
 /// The output function of SplitMix64.
 fn mix(mut z: u64) -> u64 {
-    z = (z ^ (z >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-    z = (z ^ (z >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+    z = (z ^ (z >> 30)).wrapping_mul(MIXERS[0]);
+    z = (z ^ (z >> 27)).wrapping_mul(MIXERS[1]);
     z ^ (z >> 31)
 }
 
@@ -42,8 +45,22 @@ impl Key {
     /// The child with this name.
     #[must_use]
     pub fn named(self, name: &str) -> Self {
-        let start = self.at(name.len() as u64);
-        name.bytes().fold(start, |key, byte| key.at(byte.into()))
+        Self::path(name).fold(self, Self::at)
+    }
+
+    /// The numbers of the descendants that lead to the child with this name.
+    pub fn path(name: &str) -> impl Iterator<Item = u64> {
+        [name.len() as u64].into_iter().chain(name.bytes().map(u64::from))
+    }
+
+    /// All that it is.
+    pub fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    /// The inverse of [`Self::to_bits`].
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits)
     }
 
     /// The sequence of values that belongs to this key.

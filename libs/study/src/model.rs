@@ -8,9 +8,9 @@ use willis_dataset::slices::Plane;
 use willis_store::Digest;
 
 use crate::checks::is_set;
-use crate::settings::Keys;
+use crate::settings::{Keys, RequestedPrecision};
 use crate::study::check_name;
-use crate::{Needs, Recipe, Sampling, Settings};
+use crate::{Needs, Precision, Recipe, Sampling, Settings};
 
 const DEFAULT_SEED: u64 = 1;
 
@@ -155,6 +155,20 @@ impl Settings {
 }
 
 impl Model {
+    /// Whether its precision is left to the cluster.
+    pub fn takes_any_precision(&self) -> bool {
+        self.wishes.get(|keys| keys.precision).is_none_or(|own| own == RequestedPrecision::Auto)
+    }
+
+    /// As if the study file had named it.
+    pub fn choose_precision(&mut self, precision: Precision) {
+        self.settings.precision = precision;
+        self.wishes.own.precision = Some(match precision {
+            Precision::F32 => RequestedPrecision::F32,
+            Precision::Bf16 => RequestedPrecision::Bf16,
+        });
+    }
+
     /// Also returns the keys of `[train]` that do not apply to this model.
     pub(crate) fn resolve(
         train: &Keys,

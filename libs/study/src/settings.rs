@@ -250,6 +250,8 @@ pub enum Length {
 pub enum Precision {
     /// 32-bit floating point.
     F32,
+    /// Activations and products in bfloat16, with sums, weights and updates in 32 bits.
+    Bf16,
 }
 
 impl Precision {
@@ -257,6 +259,7 @@ impl Precision {
     pub fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",
+            Self::Bf16 => "bf16",
         }
     }
 }
@@ -266,6 +269,7 @@ impl Precision {
 pub(crate) enum RequestedPrecision {
     Auto,
     F32,
+    Bf16,
 }
 
 /// An update rule, as in PyTorch.
@@ -302,8 +306,13 @@ impl Keys {
             (None, Some(steps)) => settings.length = Length::Steps(steps),
             (None, None) => {}
         }
-        if let Some(RequestedPrecision::Auto | RequestedPrecision::F32) = self.precision {
-            settings.precision = Precision::F32;
+        match self.precision {
+            // Until the cluster is known.
+            Some(RequestedPrecision::Auto | RequestedPrecision::F32) => {
+                settings.precision = Precision::F32
+            }
+            Some(RequestedPrecision::Bf16) => settings.precision = Precision::Bf16,
+            None => {}
         }
         Ok(self.override_declared(settings))
     }

@@ -13,7 +13,7 @@ use willis_collective::{Alone, Broken, Collective, Membership, Ring};
 use willis_engine::{DeviceError, State};
 use willis_proto::Assign;
 use willis_report::History;
-use willis_study::{RunSpec, Samples};
+use willis_study::{RunSpec, Samples, Settings};
 
 use crate::agreement::Gang;
 use crate::board::Task;
@@ -123,7 +123,8 @@ fn replica_for(
         .cache
         .keep_only(run.training.iter().chain(&run.selection).map(|(_, case)| &case.voxels));
     board.begin(Task::Computing(FIRST_ALLOWANCE));
-    workplace.fitness.require(&workplace.options.compute, run.settings.architecture)?;
+    let Settings { architecture, precision, .. } = run.settings;
+    workplace.fitness.require(&workplace.options.compute, architecture, precision)?;
     board.begin(Task::Waiting);
     let replica = Arc::new(Replica::new(key, run));
     board.set_replica(Some(replica.clone()));
@@ -140,7 +141,13 @@ impl<'a> Member<'a> {
         };
         let collective: Box<dyn Collective> = match membership.peers.len() {
             1 => Box::new(Alone),
-            _ => Box::new(Ring::form(&workplace.ring_listener, &membership, stop.clone())?),
+            _ => {
+                let ring = Ring::form(&workplace.ring_listener, &membership, stop.clone())?;
+                workplace.board.begin(Task::Computing(SETUP_ALLOWANCE));
+                let linked = workplace.options.compute.link(ring);
+                workplace.board.begin(Task::Waiting);
+                linked?
+            }
         };
         Ok(Gang { collective, rank: membership.rank, board: &workplace.board })
     }

@@ -7,8 +7,7 @@ use anyhow::Context;
 use tokio::runtime::Handle;
 use tracing::Instrument;
 use willis_collective::{Collective, Wire};
-use willis_dataset::Sample;
-use willis_engine::{Predictor, Share, State, StepError};
+use willis_engine::{Batch, Predictor, Share, State, StepError};
 use willis_proto::holding::Phase;
 use willis_report::{History, Stretch};
 use willis_scoring::mean_class_dice;
@@ -44,8 +43,15 @@ impl Member<'_> {
         board.report(|holding| holding.set_phase(Phase::Training));
         std::thread::scope(|scope| {
             let loading = stop.child_token();
-            let (batches, _loading) =
-                (loader.spawn(scope, first_step..run.steps, loading.clone()), loading.drop_guard());
+            let (batches, _loading) = (
+                loader.spawn(
+                    scope,
+                    &workplace.options.compute,
+                    first_step..run.steps,
+                    loading.clone(),
+                ),
+                loading.drop_guard(),
+            );
             for step in first_step..run.steps {
                 // Before the step and not after the last, so that a gang which broke in between validates again.
                 if step > 0 && step.is_multiple_of(run.settings.validate_every) {
@@ -54,9 +60,9 @@ impl Member<'_> {
                 let began = Instant::now();
                 board.set_step_due(Some(began + watch.generous()));
                 board.begin(Task::Storing(STORE_ALLOWANCE));
-                let samples = batches.recv().map_err(|_| Exit::Stopped)??;
+                let batch = batches.recv().map_err(|_| Exit::Stopped)??;
                 board.begin(Task::Computing(watch.allowance()));
-                let waited = self.step(&samples, gang, &stretch, began)?;
+                let waited = self.step(&batch, gang, &stretch, began)?;
 
                 let (voting, is_leader) = (Instant::now(), gang.rank == 0);
                 let [yields, saves, compares] = gang.vote([
@@ -105,7 +111,7 @@ impl Member<'_> {
     /// Returns how long it waited for the other members.
     fn step(
         &self,
-        samples: &[Sample],
+        batch: &Batch,
         gang: &mut Gang,
         stretch: &Stretch,
         began: Instant,
@@ -113,7 +119,7 @@ impl Member<'_> {
         let Self { workplace, replica, run, .. } = *self;
         let wire = if stretch.is_rounded { Wire::Bf16 } else { Wire::F32 };
         let share =
-            Share { samples, first_slot: self.slots().start, piece: self.piece(samples)?, wire };
+            Share { batch, first_slot: self.slots().start, piece: self.piece(batch)?, wire };
         let failure = |error| match error {
             StepError::Broken(broken) => broken.into(),
             StepError::Device(error) => error.into(),
@@ -143,7 +149,7 @@ impl Member<'_> {
     }
 
     /// The most slots that fit in memory at once, by a trial on one group of them.
-    fn piece(&self, samples: &[Sample]) -> Result<usize, Exit> {
+    fn piece(&self, batch: &Batch) -> Result<usize, Exit> {
         let Self { workplace: crate::Workplace { options, board, .. }, replica, .. } = *self;
         if let Some(&piece) = replica.piece.get() {
             return Ok(piece);
@@ -151,7 +157,7 @@ impl Member<'_> {
         (options.release_memory)();
         let (group, held) = (self.run.settings.slot_group(), options.compute.held_bytes());
         let room = ((board.memory_bytes() as f64 * MEMORY_SHARE) as u64).saturating_sub(held);
-        let trial = &samples[..group.min(samples.len())];
+        let trial = &batch.part(0..group.min(batch.slots()));
         let slot_bytes = match self.order.slot_bytes {
             Some(bytes) => Some(bytes),
             None => replica.read(|own| own.trainer.bytes_per_slot(trial, room))?,
@@ -165,14 +171,14 @@ impl Member<'_> {
                 self.next_step(),
                 board.memory_bytes() >> 20,
                 self.run.settings.batch,
-                self.describe_samples(first..first + trial.len())
+                self.describe_samples(first..first + trial.slots())
             )));
         }
-        let piece = group * groups.min(self.run.settings.slot_groups());
-        if piece < samples.len() {
+        let piece = group * groups;
+        if piece < batch.slots() {
             tracing::info!(
                 "{} samples do not fit in memory, and are taken {piece} at a time",
-                samples.len()
+                batch.slots()
             );
         }
         board.report(|holding| holding.slot_bytes = slot_bytes);

@@ -1,16 +1,26 @@
 //! The loss against PyTorch and against nnU-Net.
 
 use safetensors::SafeTensors;
+use willis_dataset::Sample;
 use willis_imaging::Label;
 use willis_models::Network;
 use willis_study::{Architecture, Recipe};
 
 use super::*;
+use crate::Compute;
 use crate::device::read;
+
+/// With the `wgpu` feature, the GPU's kernels are held against these references instead.
+fn compute() -> Compute {
+    #[cfg(feature = "wgpu")]
+    return Compute::vulkan();
+    #[cfg(not(feature = "wgpu"))]
+    Compute::cpu()
+}
 
 /// Of two samples with three classes, whose logits are `3 sin(i)` in memory order.
 fn loss(settings: &Settings) -> f64 {
-    let (compute, network) = (Compute::cpu(), Network::new(settings.network(3)));
+    let (compute, network) = (compute(), Network::new(settings.network(3)));
     let [depth, rows, columns] = network.spec().extent();
     let pixels = depth * rows * columns;
     let sample = |first: usize| Sample {
@@ -29,12 +39,10 @@ fn loss(settings: &Settings) -> f64 {
             .autodiff()
     };
     let labelling = Labelling::numbered(&["a", "b"]);
-    let loss = Loss::new(settings, &labelling, network.heads(), network.spec().extent());
-    let sums = loss.sums(
-        &compute,
-        (0..network.heads().len()).map(logits).collect(),
-        &[sample(0), sample(pixels)],
-    );
+    let loss = Loss::new(settings, &labelling, network.heads());
+    let classes = compute.classes(&[sample(0), sample(pixels)], network.spec().extent());
+    let sums =
+        loss.sums(compute.kernels, (0..network.heads().len()).map(logits).collect(), &classes);
     loss.value_and_slopes(&read(sums).unwrap()).0
 }
 
@@ -78,7 +86,7 @@ fn losses_and_gradients_match_nnunet() {
         SafeTensors::deserialize(include_bytes!("../../tests/oracles/losses.safetensors")).unwrap();
     let floats =
         |name: &str| bytemuck::pod_collect_to_vec::<_, f32>(file.tensor(name).unwrap().data());
-    let compute = Compute::cpu();
+    let compute = compute();
     for case in ["2d", "3d", "empty", "ignore", "regions", "deep"] {
         let weights = if case == "deep" { floats("deep.weights") } else { vec![1.0] };
         let heads: Vec<_> =
@@ -111,14 +119,12 @@ fn losses_and_gradients_match_nnunet() {
                 batch_dice,
                 ..Recipe::Nnunet.defaults(Architecture::Unet2d, vec![], vec![])
             };
-            let (loss, logits): (_, Vec<_>) = (
-                Loss::new(&settings, &labelling, &heads, extent),
-                suffixes.iter().map(logits).collect(),
-            );
+            let (loss, logits): (_, Vec<_>) =
+                (Loss::new(&settings, &labelling, &heads), suffixes.iter().map(logits).collect());
             let sums = loss.sums(
-                &compute,
+                compute.kernels,
                 logits.iter().map(|own| own.clone().movedim(1, 4)).collect(),
-                &samples,
+                &compute.classes(&samples, extent),
             );
             let (value, slopes) = loss.value_and_slopes(&read(sums.clone()).unwrap());
             // nnU-Net's loss has no "one minus".

@@ -5,7 +5,7 @@ use burn::tensor::Tensor as Burn;
 use cubecl::prelude::*;
 
 use super::buffer::{Buffer, differentiable, parts};
-use crate::{ACROSS_REGIONS, ScoreBias, plain};
+use crate::{ACROSS_REGIONS, Kernels, ScoreBias, plain};
 
 /// A thread keeps one token's features in registers.
 const MOST_FEATURES: usize = 64;
@@ -29,10 +29,10 @@ pub fn attention(inputs: [Burn<4>; 3], bias: ScoreBias) -> Burn<4> {
     let (dims @ [groups, queries, heads, features], keys, device) =
         (inputs[0].dims(), inputs[1].dims()[1], inputs[0].device());
     if features > MOST_FEATURES || keys > MOST_KEYS {
-        return plain::attention(inputs, bias);
+        return plain::attention_by_products(Kernels::Gpu, inputs, bias);
     }
     let regions =
-        bias.regions.map_or(vec![0], |own| own.iter().map(|&region| region.into()).collect());
+        bias.regions.map_or(vec![0.0], |own| own.iter().map(|&region| region.into()).collect());
     let sizes = Sizes {
         queries,
         keys,
@@ -47,7 +47,7 @@ pub fn attention(inputs: [Burn<4>; 3], bias: ScoreBias) -> Burn<4> {
     );
     differentiable(&device, [q, k, v, table.into_dispatch()], dims, move |[q, k, v, table]| {
         let (regions, y, logs) =
-            (q.indices(&regions), q.fresh(q.len()), q.fresh_f32(groups * heads * queries));
+            (q.constant(&regions), q.fresh(q.len()), q.fresh_f32(groups * heads * queries));
         launch!(
             forward,
             q,
@@ -172,7 +172,7 @@ fn score<F: Float>(
     q: &[F],
     k: &[F],
     table: &[f32],
-    regions: &[u32],
+    regions: &[f32],
     pair: &Pair,
     #[comptime] sizes: Sizes,
 ) -> f32 {
@@ -208,7 +208,7 @@ fn forward<F: Float>(
     k: &[F],
     v: &[F],
     table: &[f32],
-    regions: &[u32],
+    regions: &[f32],
     y: &mut [F],
     logs: &mut [f32],
     #[comptime] sizes: Sizes,
@@ -249,7 +249,7 @@ fn query_gradient<F: Float>(
     k: &[F],
     v: &[F],
     table: &[f32],
-    regions: &[u32],
+    regions: &[f32],
     logs: &[f32],
     dy: &[F],
     y: &[F],
@@ -289,7 +289,7 @@ fn key_gradient<F: Float>(
     k: &[F],
     v: &[F],
     table: &[f32],
-    regions: &[u32],
+    regions: &[f32],
     logs: &[f32],
     dy: &[F],
     means: &[f32],
@@ -333,7 +333,7 @@ fn table_gradient<F: Float>(
     k: &[F],
     v: &[F],
     table: &[f32],
-    regions: &[u32],
+    regions: &[f32],
     logs: &[f32],
     dy: &[F],
     means: &[f32],

@@ -3,7 +3,7 @@
 use burn::tensor::Tensor as Burn;
 use cubecl::prelude::*;
 
-use super::buffer::{Buffer, differentiable, parts};
+use super::buffer::{Buffer, differentiable};
 use crate::Map;
 
 pub fn add_bias(x: Map, bias: Burn<1>) -> Map {
@@ -11,11 +11,7 @@ pub fn add_bias(x: Map, bias: Burn<1>) -> Map {
     differentiable(&device, [x.into_dispatch(), bias.into_dispatch()], dims, move |[x, bias]| {
         let y = x.fresh(x.len());
         launch!(forward, x, x.len(), x.arg(), bias.arg(), y.arg(), channels);
-        (y, move |dy: Buffer| {
-            let dbias = dy.fresh_f32(parts(dy.len() / channels, channels) * channels);
-            launch!(backward, dy, dbias.len(), dy.arg(), dbias.arg(), dy.len());
-            [dy, dbias.total(channels)]
-        })
+        (y, move |dy: Buffer| [dy.clone(), dy.total(channels)])
     })
 }
 
@@ -31,23 +27,5 @@ fn forward<F: Float>(
     if ABSOLUTE_POS < threads {
         y[ABSOLUTE_POS] =
             F::cast_from(f32::cast_from(x[ABSOLUTE_POS]) + bias[ABSOLUTE_POS % channels]);
-    }
-}
-
-/// By part and channel.
-#[cube(launch, create_dummy_kernel)]
-fn backward<F: Float>(
-    threads: usize,
-    dy: &[F],
-    dbias: &mut [f32],
-    len: usize,
-    #[define(F)] _element: ElemType,
-) {
-    if ABSOLUTE_POS < threads {
-        let mut sum = 0f32;
-        for index in range_stepped(ABSOLUTE_POS, len, threads) {
-            sum += f32::cast_from(dy[index]);
-        }
-        dbias[ABSOLUTE_POS] = sum;
     }
 }

@@ -1,10 +1,14 @@
 //! Dense memory on a GPU, and functions on it as nodes of the autodiff graph.
 
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device, Shape};
 use burn_cubecl::Cube;
 use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::kernel::matmul::matmul;
 use burn_cubecl::ops::numeric::{empty_device_contiguous_dtype, zeros};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::calculate_cube_count_elemwise;
@@ -16,6 +20,8 @@ const THREADS_PER_CUBE: u32 = 256;
 /// A sum over rows is cut into so many parts at most, of so many rows at least.
 const MOST_PARTS: usize = 1024;
 const LEAST_ROWS: usize = 16;
+/// What one thread of a plain sum adds up, if there are enough threads.
+const SERIAL_ROWS: usize = 64;
 /// More threads than this keep no GPU busier, and their partial sums take memory.
 const ENOUGH_THREADS: usize = 1 << 19;
 
@@ -24,20 +30,20 @@ const ENOUGH_THREADS: usize = 1 << 19;
 pub struct Buffer(CubeTensor);
 
 impl Buffer {
-    fn of(tensor: CubeTensor) -> Self {
+    pub fn of(tensor: CubeTensor) -> Self {
         Self(into_contiguous(tensor))
     }
 
     /// Of a tensor outside the graph.
     pub fn read<const D: usize>(tensor: burn::tensor::Tensor<D>) -> Self {
-        Self::of(tensor.without_autodiff().try_into_primitive::<Cube>().expect("a tensor on a GPU"))
+        Self::of(primitive(tensor))
     }
 
     pub fn into_tensor<const D: usize>(self, dims: [usize; D]) -> burn::tensor::Tensor<D> {
         burn::tensor::Tensor::from_primitive::<Cube>(self.shaped(dims.into()))
     }
 
-    fn shaped(self, shape: Shape) -> CubeTensor {
+    pub fn shaped(self, shape: Shape) -> CubeTensor {
         assert_eq!(shape.num_elements(), self.len());
         let CubeTensor { client, device, handle, dtype, .. } = self.0;
         CubeTensor::new_contiguous(client, device, shape, handle, dtype)
@@ -68,6 +74,11 @@ impl Buffer {
 
     pub fn zeros_f32(&self, len: usize) -> Self {
         Self(zeros(self.0.device.clone(), [len].into(), DType::F32))
+    }
+
+    /// See [`constant`].
+    pub fn constant(&self, values: &[f32]) -> Self {
+        Self::read(constant(values, &self.clone().into_tensor([self.len()]).device()))
     }
 
     /// A table on the same device.
@@ -104,12 +115,53 @@ impl Buffer {
         (&self.0.client, calculate_cube_count_elemwise(&self.0.client, threads, size), size)
     }
 
-    /// The sum of its rows of this width.
+    /// The sum of its rows of this width, in 32 bits.
     pub fn total(&self, width: usize) -> Self {
-        let totals = self.fresh(width);
-        launch!(add_rows, self, width, self.arg(), totals.arg(), self.len() / width);
-        totals
+        self.total_of(width, Terms::Values)
     }
+
+    pub fn total_of(&self, width: usize, terms: Terms) -> Self {
+        let parts = (self.len() / width / SERIAL_ROWS).min(ENOUGH_THREADS / width).max(1);
+        let totals = self.fresh_f32(parts * width);
+        launch!(add_rows, self, totals.len(), self.arg(), totals.arg(), self.len(), terms);
+        if parts == 1 { totals } else { totals.total(width) }
+    }
+
+    /// The product of matrices, or of stacks of them, which is added up in 32 bits.
+    pub fn product<const D: usize>(
+        left: burn::tensor::Tensor<D>,
+        right: burn::tensor::Tensor<D>,
+    ) -> Self {
+        let mut dims = left.dims();
+        dims[D - 1] = right.dims()[D - 1];
+        let (left, right) = (primitive(left), primitive(right));
+        // Burn's own result may have gaps between its rows, and would have to be copied.
+        let (result, dtype) = (Self(left.clone()).fresh(dims.iter().product()), left.dtype);
+        matmul(left, right, Some(result.clone().shaped(dims.into())), Default::default(), dtype)
+            .expect("every device multiplies matrices");
+        result
+    }
+}
+
+fn primitive<const D: usize>(tensor: burn::tensor::Tensor<D>) -> CubeTensor {
+    tensor.without_autodiff().try_into_primitive::<Cube>().expect("a tensor on a GPU")
+}
+
+/// Uploads the values only the first time, since a process has one device.
+pub fn constant(values: &[f32], device: &Device) -> burn::tensor::Tensor<1> {
+    static KEPT: Mutex<BTreeMap<Vec<u32>, burn::tensor::Tensor<1>>> = Mutex::new(BTreeMap::new());
+    let bits = values.iter().map(|value| value.to_bits()).collect();
+    let upload = || burn::tensor::Tensor::from_data(values, &device.clone().without_autodiff());
+    let mut kept = KEPT.lock().expect("no holder of the lock panics");
+    let tensor = kept.entry(bits).or_insert_with(upload).clone();
+    if device.is_autodiff() { tensor.autodiff() } else { tensor }
+}
+
+/// What [`Buffer::total_of`] adds up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Terms {
+    Values,
+    Squares,
 }
 
 /// Into how many parts a sum over `rows` is cut, if each part has `width` threads. Part `p` takes
@@ -118,20 +170,23 @@ pub fn parts(rows: usize, width: usize) -> usize {
     (rows / LEAST_ROWS).min(ENOUGH_THREADS / width).clamp(1, MOST_PARTS)
 }
 
+/// By part and column.
 #[cube(launch, create_dummy_kernel)]
 fn add_rows<F: Float>(
     threads: usize,
     x: &[F],
-    totals: &mut [F],
-    rows: usize,
+    totals: &mut [f32],
+    len: usize,
+    #[comptime] terms: Terms,
     #[define(F)] _element: ElemType,
 ) {
     if ABSOLUTE_POS < threads {
         let mut sum = 0f32;
-        for row in 0..rows {
-            sum += f32::cast_from(x[row * threads + ABSOLUTE_POS]);
+        for index in range_stepped(ABSOLUTE_POS, len, threads) {
+            let value = f32::cast_from(x[index]);
+            sum += if comptime![terms == Terms::Squares] { value * value } else { value };
         }
-        totals[ABSOLUTE_POS] = F::cast_from(sum);
+        totals[ABSOLUTE_POS] = sum;
     }
 }
 
@@ -146,6 +201,22 @@ pub fn differentiable<const N: usize, const D: usize, P>(
 where
     P: FnOnce(Buffer) -> [Buffer; N] + Send + 'static,
 {
+    differentiable_on_demand(device, inputs, output_dims, |inputs| {
+        let (output, pullback) = forward(inputs);
+        (output, |gradient, _| pullback(gradient).map(Some))
+    })
+}
+
+/// As [`differentiable`], with a pullback that is told which gradients are wanted.
+pub fn differentiable_on_demand<const N: usize, const D: usize, P>(
+    device: &Device,
+    inputs: [DispatchTensor; N],
+    output_dims: [usize; D],
+    forward: impl FnOnce([Buffer; N]) -> (Buffer, P) + 'static,
+) -> burn::tensor::Tensor<D>
+where
+    P: FnOnce(Buffer, [bool; N]) -> [Option<Buffer>; N] + Send + 'static,
+{
     let filler = || {
         burn::tensor::Tensor::<1>::empty([1], &device.clone().without_autodiff()).into_dispatch()
     };
@@ -153,9 +224,9 @@ where
         let shapes = inputs.each_ref().map(TensorMetadata::shape);
         let mut inputs = inputs.into_iter().map(Buffer::of);
         let (output, pullback) = forward([(); N].map(|()| inputs.next().expect("enough places")));
-        let pullback = move |gradient, _: [bool; PLACES]| {
-            let gradients = pullback(Buffer::of(gradient)).into_iter().zip(shapes);
-            gradients.map(|(gradient, shape)| Some(gradient.shaped(shape))).collect()
+        let pullback = move |gradient, wanted: [bool; PLACES]| {
+            let gradients = pullback(Buffer::of(gradient), std::array::from_fn(|own| wanted[own]));
+            gradients.into_iter().zip(shapes).map(|(own, shape)| Some(own?.shaped(shape))).collect()
         };
         (output.shaped(output_dims.into()), Pullback(Box::new(pullback)))
     }))

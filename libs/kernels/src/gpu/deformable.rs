@@ -8,7 +8,8 @@ use burn::tensor::Tensor as Burn;
 use cubecl::prelude::*;
 
 use super::buffer::{Buffer, differentiable, parts};
-use super::depthwise::{Axis, Geometry, by_tap};
+use super::depthwise::by_tap;
+use super::geometry::{Axis, Geometry};
 use crate::Map;
 use crate::window::{ConvShape, Direction};
 

@@ -3,9 +3,14 @@
 use burn::tensor::Tensor as Burn;
 use cubecl::prelude::*;
 
-use super::buffer::Buffer;
+use super::buffer::{Buffer, Terms};
 use crate::update::{ADAM_BETA_2, ADAM_EPSILON};
 use crate::{Rule, Update};
+
+/// One value, added up in a fixed order, so that all replicas clip by the same factor.
+pub fn sum_of_squares(values: Burn<1>) -> Burn<1> {
+    Buffer::read(values).total_of(1, Terms::Squares).into_tensor([1])
+}
 
 pub fn update(
     update: Update,

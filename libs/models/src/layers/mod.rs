@@ -6,9 +6,8 @@ mod conv;
 mod norm;
 mod pixels;
 
-use burn::tensor::{Tensor, TensorData};
-use rayon::prelude::*;
-use willis_kernels::{Activation, Map};
+use burn::tensor::Tensor;
+use willis_kernels::{Activation, Dropout};
 
 pub use self::attention::{Packing, relative_positions};
 pub use self::conv::{Bias, Kernel};
@@ -22,11 +21,6 @@ pub fn activation(function: Activation) -> Layer {
 /// `x + branch(x)`.
 pub fn residual(branch: Layer) -> Layer {
     Box::new(move |pass, x| branch(pass, x.clone()) + x)
-}
-
-/// A map that takes no gradient, on the device of another.
-pub fn constant(values: Vec<f32>, dims: [usize; 5], like: &Map) -> Map {
-    Tensor::from_data(TensorData::new(values, dims), &like.device())
 }
 
 /// Networks from ImageNet take three channels, and are given a single one three times. Returns the
@@ -53,17 +47,9 @@ impl Scope<'_> {
     fn dropout_from(&self, rate: f64, first_slot: fn(&crate::Training) -> usize) -> Layer {
         let site = self.path.clone();
         Box::new(move |pass, x| {
-            let Some(training) = pass.training else { return x };
-            let (dims, key, kept) =
-                (x.dims(), training.dropout.named(&site), (1.0 - rate).recip() as f32);
-            let mut mask = vec![0.0; dims.iter().product()];
-            mask.par_chunks_mut(dims[1..].iter().product()).enumerate().for_each(
-                |(sample, mask)| {
-                    let mut stream = key.at((first_slot(&training) + sample) as u64).stream();
-                    mask.fill_with(|| f32::from(!stream.chance(rate)) * kept);
-                },
-            );
-            constant(mask, dims, &x) * x
+            let Some(training) = &pass.training else { return x };
+            let (key, first_slot) = (&training.dropout, first_slot(training));
+            pass.kernels.dropout(x, Dropout { rate, key, site: &site, first_slot })
         })
     }
 
@@ -71,7 +57,7 @@ impl Scope<'_> {
     pub fn channel_scale(&self, name: &str, channels: usize, start: f32) -> Layer {
         let scale = self.parameter(name, &[channels], crate::init::Init::Constant(start));
         Box::new(move |pass, x| {
-            let scale = pass.get(scale, &x);
+            let scale = pass.get(scale, &x).cast(x.dtype());
             x * scale.unsqueeze()
         })
     }

@@ -1,7 +1,7 @@
 //! Normalisations. `slope` is that of a leaky ReLU after one: 0 for a plain ReLU, 1 for none.
 
+use burn::tensor::Tensor;
 use burn::tensor::activation::leaky_relu;
-use burn::tensor::{Tensor, TensorData};
 use willis_kernels::NORM_EPSILON;
 
 use super::Bias;
@@ -60,7 +60,7 @@ impl Scope<'_> {
         ];
         self.layer(move |pass, x| {
             let [scale, shift] = affine.map(|param| pass.get(param, &x));
-            let Some(training) = pass.training else {
+            let Some(training) = &pass.training else {
                 let [mean, variance] = running.map(|param| pass.get(param, &x));
                 let gain = scale / (variance + NORM_EPSILON).sqrt();
                 let y = x * gain.clone().unsqueeze() + (shift - mean * gain).unsqueeze();
@@ -73,10 +73,8 @@ impl Scope<'_> {
                 let sizes =
                     (0..samples).step_by(group).map(|first| group.min(samples - first) as f32);
                 let weights: Vec<f32> = sizes.map(|size| size * factor(size)).collect();
-                let weights = Tensor::from_data(
-                    TensorData::new(weights, [by_group.dims()[0], 1]),
-                    &by_group.device(),
-                );
+                let weights =
+                    pass.kernels.constant(&weights, [weights.len(), 1], &by_group.device());
                 (by_group * weights).sum_dim(0).reshape([channels])
             };
             let pixels = (depth * rows * columns) as f32;

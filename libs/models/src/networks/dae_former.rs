@@ -1,6 +1,6 @@
 //! DAE-Former (Azad et al., arXiv:2212.13504).
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use willis_kernels::Activation::Gelu;
 use willis_kernels::Map;
 use willis_study::NetworkSpec;
@@ -145,11 +145,12 @@ fn channel_attention(scope: &Scope, width: usize) -> Layer {
     scope.layer(move |pass, x| {
         let (dims, features) = (x.dims(), width / HEADS);
         let [queries, keys, values] = projections(pass, x).map(|map| map.flatten::<3>(1, 3));
-        // Dividing the small matrix of scores is cheaper than normalising the maps.
+        // Dividing the small matrix of scores is cheaper than normalising the maps. It has 32 bits.
         let length = |map: &Tensor<3>| {
             map.clone()
                 .square()
                 .sum_dim(1)
+                .cast(DType::F32)
                 .clamp_min(1e-24)
                 .sqrt()
                 .reshape([dims[0], HEADS, features, 1])
@@ -159,11 +160,13 @@ fn channel_attention(scope: &Scope, width: usize) -> Layer {
         let by_head = |map: Tensor<3>| {
             map.reshape([dims[0] as isize, -1, HEADS as isize, features as isize]).swap_dims(1, 2)
         };
-        let cosines = by_head(queries).swap_dims(2, 3).matmul(by_head(keys)) / lengths;
+        let products = by_head(queries).swap_dims(2, 3).matmul(by_head(keys));
+        let cosines = products.cast(DType::F32) / lengths;
         let scores = pass.get(temperature, &cosines).reshape([1, HEADS, 1, 1]) * cosines;
         let weights = pass
             .kernels
             .softmax(scores.flatten(0, 1))
+            .cast(values.dtype())
             .reshape([dims[0], HEADS, features, features]);
         project(pass, by_head(values).matmul(weights.swap_dims(2, 3)).swap_dims(1, 2).reshape(dims))
     })

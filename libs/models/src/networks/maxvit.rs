@@ -7,8 +7,8 @@ use willis_study::NetworkSpec;
 
 use crate::init::{Fan, Init, ZERO, xavier};
 use crate::layers::{
-    Bias, Kernel, Packing, activation, average_pool, colour_input, constant, enlarged,
-    relative_positions, residual, shrunk,
+    Bias, Kernel, Packing, activation, average_pool, colour_input, enlarged, relative_positions,
+    residual, shrunk,
 };
 use crate::scope::{Layer, Scope};
 
@@ -179,7 +179,7 @@ fn position_bias(scope: &Scope, heads: usize, window: [usize; 3]) -> Layer {
         distances.map(|distance| distance.abs().ln_1p().copysign(distance)).collect();
     let pairs = relative_positions(&points(window).collect::<Vec<_>>(), window);
     Box::new(move |pass, x| {
-        let inputs = constant(logarithms.clone(), [1, 1, size[1], size[2], 2], &x);
+        let inputs = pass.kernels.constant(&logarithms, [1, 1, size[1], size[2], 2], &x.device());
         pass.kernels.rearrange(table(pass, inputs), &pairs)
     })
 }

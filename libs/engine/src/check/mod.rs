@@ -1,0 +1,105 @@
+//! Comparing what a device computes with a reference, before anything is trained on it.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use burn::tensor::{DType, Device};
+use willis_collective::Alone;
+use willis_dataset::Sample;
+use willis_dataset::slices::Plane;
+use willis_kernels::{Difference, Kernels, check_operations};
+use willis_models::Network;
+use willis_study::{Architecture, Precision, Recipe, Settings};
+
+use crate::bench::on_noise;
+use crate::{Compute, DeviceError, Share, State, StepError, Summed};
+
+/// A device may be off by so many times what it does to round the weights as its tensor cores do, and
+/// by the minimum. They also round the activations and the gradients.
+const TOLERANCE_FACTOR: f32 = 4.0;
+const LEAST_TOLERANCE: f32 = 0.02;
+
+impl Compute {
+    /// Each tuned operation, beside its plain definition on the CPU.
+    pub fn check_operations(&self, precision: Precision) -> Vec<Difference> {
+        check_operations(self.kernels, &self.device, self.dtype(precision))
+    }
+
+    /// The loss and gradient of a narrow network, beside those on the CPU. The CPU's own are held
+    /// against the plain operations.
+    pub fn check_step(
+        &self,
+        architecture: Architecture,
+        precision: Precision,
+    ) -> anyhow::Result<Difference> {
+        let settings =
+            narrow(architecture).with_context(|| format!("{architecture} has no narrow form"))?;
+        let network = Arc::new(Network::new(settings.network(2)));
+        let is_cpu = self.device == Device::flex();
+        let reference = if is_cpu { Self::cpu().with(Kernels::Plain) } else { Self::cpu() };
+        let initial = State::initial(&network, settings.optimiser, 0);
+        // What bf16 keeps of a 32-bit value, or else TF32.
+        let kept: u32 = if self.dtype(precision) == DType::BF16 { !0xffff } else { !0x1fff };
+        let mut rounded = initial.clone();
+        rounded.values.iter_mut().for_each(|value| *value = f32::from_bits(value.to_bits() & kept));
+        let step = |compute, precision, state| -> Result<Summed, StepError> {
+            let settings = Settings { precision, ..settings.clone() };
+            let (trainer, mut samples) = on_noise(compute, network.clone(), &settings, 1, state);
+            samples.iter_mut().for_each(add_slab);
+            // With no room for graphs, which have a check of their own.
+            let batch = trainer.upload(&samples);
+            trainer
+                .differentiate(Share { piece: batch.slots(), ..Share::new(&batch, 0) }, &mut Alone)
+        };
+        let expected = step(reference, Precision::F32, initial.clone())?;
+        let rounding = distance(&step(Self::cpu(), Precision::F32, rounded)?, &expected)?;
+        Ok(Difference {
+            name: format!("a step of {architecture} in {}", precision.name()),
+            error: distance(&step(self.clone(), precision, initial)?, &expected)?,
+            tolerance: (TOLERANCE_FACTOR * rounding).max(LEAST_TOLERANCE),
+        })
+    }
+}
+
+/// Gives a sample something to learn. With noise alone a gradient is a sum of terms that cancel, and
+/// every activation that rounding moves across a ReLU's kink shows in it.
+fn add_slab(Sample { image, classes }: &mut Sample) {
+    let slab = classes.len() / 4..classes.len() / 2;
+    for (index, (value, class)) in image.iter_mut().zip(classes).enumerate() {
+        *class = slab.contains(&index).into();
+        *value += 3.0 * f32::from(*class);
+    }
+}
+
+/// The largest of the relative errors in the loss, the gradient and the batch norms' statistics.
+fn distance(found: &Summed, expected: &Summed) -> Result<f32, DeviceError> {
+    let errors = [
+        relative_error(&[found.loss as f32], &[expected.loss as f32]),
+        relative_error(&found.gradient()?, &expected.gradient()?),
+        relative_error(&found.statistics, &expected.statistics),
+    ];
+    Ok(errors.into_iter().max_by(f32::total_cmp).expect("there are three"))
+}
+
+/// By length. If it is not a number, it is a positive one, which sorts last.
+pub(crate) fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
+    let squares =
+        found.iter().zip(expected).map(|(&a, &b)| [a - b, b].map(|own| f64::from(own).powi(2)));
+    let [error, size] =
+        squares.fold([0.0, f64::MIN_POSITIVE], |[a, b], [error, size]| [a + error, b + size]);
+    (error / size).sqrt().abs() as f32
+}
+
+/// The least width that the architecture takes, on a small sample with unequal sides.
+fn narrow(architecture: Architecture) -> Option<Settings> {
+    let axes = architecture.traits().axes;
+    let defaults =
+        Recipe::for_axes(axes).defaults(architecture, vec!["noise".into()], vec![Plane::Axial]);
+    let size = if axes == 2 { vec![64, 96] } else { vec![32, 32, 64] };
+    (8..=defaults.width)
+        .map(|width| Settings { width, size: size.clone(), batch: 2, ..defaults.clone() })
+        .find(|own| own.check().is_ok())
+}
+
+#[cfg(all(test, feature = "wgpu"))]
+mod tests;

@@ -1,0 +1,54 @@
+//! Dropout, whose mask depends on the step, the layer and a sample's slot alone.
+
+use burn::tensor::{Device, Tensor, TensorData};
+use rayon::prelude::*;
+use willis_random::Key;
+
+use crate::Map;
+
+/// A key in a device's memory, where a recorded step finds a new one each time: its bytes, lowest first.
+#[derive(Clone, Debug)]
+pub struct DeviceKey(pub Tensor<1>);
+
+impl DeviceKey {
+    /// `device` has no autodiff.
+    pub fn new(key: Key, device: &Device) -> Self {
+        Self(Tensor::from_data(key.to_bits().to_le_bytes().map(f32::from), device))
+    }
+
+    fn read(&self) -> Key {
+        let bytes: Vec<f32> = self.0.clone().try_into_vec_as().expect("the device works");
+        Key::from_bits(u64::from_le_bytes(std::array::from_fn(|index| bytes[index] as u8)))
+    }
+}
+
+/// One use of dropout.
+#[derive(Clone, Copy, Debug)]
+pub struct Dropout<'a> {
+    /// The share of the values that become 0.
+    pub rate: f64,
+    /// Of the step.
+    pub key: &'a DeviceKey,
+    /// The layer's name.
+    pub site: &'a str,
+    /// The slot of the first sample.
+    pub first_slot: usize,
+}
+
+impl Dropout<'_> {
+    /// The factor of the values that stay.
+    pub(crate) fn gain(&self) -> f32 {
+        (1.0 - self.rate).recip() as f32
+    }
+
+    /// The plain definition, which draws the mask on the host.
+    pub(crate) fn apply(self, x: Map) -> Map {
+        let (dims, key, gain) = (x.dims(), self.key.read().named(self.site), self.gain());
+        let mut mask = vec![0.0; dims.iter().product()];
+        mask.par_chunks_mut(dims[1..].iter().product()).enumerate().for_each(|(sample, mask)| {
+            let mut stream = key.at((self.first_slot + sample) as u64).stream();
+            mask.fill_with(|| f32::from(!stream.chance(self.rate)) * gain);
+        });
+        Map::from_data(TensorData::new(mask, dims), &x.device()) * x
+    }
+}
