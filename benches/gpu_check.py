@@ -88,8 +88,9 @@ def learnt(result: Any) -> Any:
     return {"volume_dice": dice, "generations": run["generations"]}
 
 
-def two_workers(willis: Path, device: str, runner: Runner) -> Any:
-    """On the one device, over the ring."""
+def two_workers(willis: Path, device: str, link: str, runner: Runner) -> Any:
+    """On the one device, over "ring" or "NCCL". A rehearsal has only the ring."""
+    logged = runner.log.stat().st_size if runner.log.exists() else 0
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     shared = {"WILLIS_SECRET": secrets.token_hex(), "WILLIS_COORDINATOR": address}
@@ -105,10 +106,17 @@ def two_workers(willis: Path, device: str, runner: Runner) -> Any:
         )
         for name in "ab":
             work = ["worker", "--name", name, "--device", device, "--threads", 1]
-            stack.enter_context(runner.started(willis, *work, WILLIS_TOKEN=worker, **shared))
+            # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+            apart = {"NCCL_HOSTID": name, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+            own = apart | {"NCCL_DEBUG": "WARN"} if link == "NCCL" else {"WILLIS_NO_NCCL": "1"}
+            stack.enter_context(runner.started(willis, *work, WILLIS_TOKEN=worker, **own, **shared))
         time.sleep(2)
         submit = ["submit", lab / "gang.toml", "--wait", "--json"]
-        return learnt(runner.json(willis, *submit, WILLIS_TOKEN=admin, **shared))
+        result = learnt(runner.json(willis, *submit, WILLIS_TOKEN=admin, **shared))
+    used = "NCCL" if b"summed by NCCL" in runner.log.read_bytes()[logged:] else "ring"
+    if device == "cuda" and used != link:
+        raise ValueError(f"it learnt, but over {used}; see {runner.log.name}")
+    return result | {"link": used}
 
 
 def steps(willis: Path, device: str) -> dict[str, Callable[[Runner], Any]]:
@@ -130,7 +138,8 @@ def steps(willis: Path, device: str) -> dict[str, Callable[[Runner], Any]]:
         plan[f"{model} willis"] = command(willis, "bench", "step", "--json", *timings[model])
         peer = [sys.executable, BASELINE, "--mode", "eager-bf16", *timings[model]]
         plan[f"{model} eager-bf16"] = command(*peer)
-    plan["two workers"] = partial(two_workers, willis, device)
+    for link in "ring", "NCCL":
+        plan[f"two workers over {link}"] = partial(two_workers, willis, device, link)
     # Compiling takes minutes for each.
     for model in ["unet-2d"] if is_rehearsal else JOBS:
         peer = [sys.executable, BASELINE, "--mode", "compiled-bf16", *timings[model]]
@@ -148,20 +157,21 @@ def unpack(binary: Path, folder: Path) -> Path:
 
 
 def borrow_toolkit(folder: Path) -> None:
-    """Without a CUDA toolkit, NVRTC and its headers are taken from PyTorch's packages."""
-    if "CUDA_PATH" in os.environ or Path("/usr/local/cuda/include/mma.h").exists():
-        return
+    """Takes NCCL from PyTorch's packages; without a CUDA toolkit, also NVRTC and its headers."""
     packages = Path(sysconfig.get_path("purelib"))
-    # Triton has the headers that NVRTC's own package lacks.
-    headers = [*packages.glob("nvidia/cu*/include/*"), *packages.glob("triton/*/nvidia/include/*")]
-    links = {f"include/{path.name}": path for path in reversed(headers)}
-    for path in packages.glob("nvidia/*/lib/libnvrtc*.so.*"):
-        links[f"lib/{path.name}"] = links[f"lib/{path.name.split('.so')[0]}.so"] = path
+    links = {"lib/libnccl.so": path for path in packages.glob("nvidia/*/lib/libnccl.so.2")}
+    if "CUDA_PATH" not in os.environ and not Path("/usr/local/cuda/include/mma.h").exists():
+        os.environ["CUDA_PATH"] = str(folder)
+        # Triton has the headers that NVRTC's own package lacks.
+        for pattern in "triton/*/nvidia/include/*", "nvidia/cu*/include/*":
+            links |= {f"include/{path.name}": path for path in packages.glob(pattern)}
+        for path in packages.glob("nvidia/*/lib/libnvrtc*.so.*"):
+            links[f"lib/{path.name}"] = links[f"lib/{path.name.split('.so')[0]}.so"] = path
     for name, path in links.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).symlink_to(path)
     libraries = [str(folder / "lib"), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
-    os.environ.update(CUDA_PATH=str(folder), LD_LIBRARY_PATH=":".join(libraries))
+    os.environ["LD_LIBRARY_PATH"] = ":".join(libraries)
 
 
 def summarise(results: dict[str, Any]) -> None:
@@ -169,7 +179,7 @@ def summarise(results: dict[str, Any]) -> None:
         ours = results.get(f"{name.split()[0]} willis", {}).get("samples_per_s")
         line = result.get("failure", "ok")
         if speed := result.get("samples_per_s"):
-            line = f"{speed:.1f} samples/s"
+            line = f"{speed:.1f} samples/s" + " without graphs" * (result.get("graphs") is False)
             line += (
                 f"; Willis is {ours / speed:.2f} times as fast" * ("mode" in result) if ours else ""
             )

@@ -15,7 +15,7 @@ const ROUNDED: f32 = 5e-3;
 /// Of all operations whose activations have the 8 significant bits of bf16.
 const HALVED: f32 = 2e-2;
 /// What bf16 keeps of a 32-bit value.
-const BF16_BITS: u32 = !0xffff;
+pub const BF16_BITS: u32 = !0xffff;
 
 /// How far a device's result is from the expected one.
 #[derive(Clone, Debug)]
@@ -189,7 +189,7 @@ fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
         })
     };
     let (tokens, many_tokens, affine) =
-        ([1, 4, 21, 3, 8], [1, 1, 600, 2, 8], vec![image, vector(16), vector(16)]);
+        ([1, 4, 21, 3, 8], [1, 2, 600, 2, 8], vec![image, vector(16), vector(16)]);
     let doubling = Rearrangement::new(
         [1, 13, 11],
         [1, 27, 22],

@@ -22,7 +22,7 @@ use burn::tensor::{Device, Tensor, TensorData};
 pub use cubecl::cuda::install::cuda_path;
 use pulp::Arch;
 
-pub use self::check::{Difference, check_operations};
+pub use self::check::{BF16_BITS, Difference, check_operations};
 pub use self::cpu::extension::{Values, tap};
 pub use self::dropout::{DeviceKey, Dropout};
 #[cfg(feature = "cuda")]

@@ -7,13 +7,16 @@ use burn::tensor::{DType, Device};
 use willis_collective::Alone;
 use willis_dataset::Sample;
 use willis_dataset::slices::Plane;
-use willis_kernels::{Difference, Kernels, check_operations};
+use willis_kernels::{BF16_BITS, Difference, Kernels, check_operations};
 use willis_models::Network;
 use willis_study::{Architecture, Precision, Recipe, Settings};
 
 use crate::bench::on_noise;
-use crate::{Compute, DeviceError, Share, State, StepError, Summed};
+use crate::{Compute, DeviceError, Share, State, StepError, Summed, Trainer};
 
+const BATCH: usize = 2;
+/// What TF32 keeps of a 32-bit value.
+const TF32_BITS: u32 = !0x1fff;
 /// A device may be off by so many times what it does to round the weights as its tensor cores do, and
 /// by the minimum. They also round the activations and the gradients.
 const TOLERANCE_FACTOR: f32 = 4.0;
@@ -32,33 +35,73 @@ impl Compute {
         architecture: Architecture,
         precision: Precision,
     ) -> anyhow::Result<Difference> {
+        let is_cpu = self.device == Device::flex();
+        let trial =
+            Trial::new(architecture, if is_cpu { Kernels::Plain } else { Self::cpu().kernels })?;
+        // With no room for graphs, which have a check of their own.
+        Ok(trial.compare(self, precision, BATCH)?.0)
+    }
+}
+
+/// A narrow network's first step.
+struct Trial {
+    settings: Settings,
+    network: Arc<Network>,
+    expected: Summed,
+}
+
+impl Trial {
+    fn new(architecture: Architecture, reference: Kernels) -> anyhow::Result<Self> {
         let settings =
             narrow(architecture).with_context(|| format!("{architecture} has no narrow form"))?;
         let network = Arc::new(Network::new(settings.network(2)));
-        let is_cpu = self.device == Device::flex();
-        let reference = if is_cpu { Self::cpu().with(Kernels::Plain) } else { Self::cpu() };
-        let initial = State::initial(&network, settings.optimiser, 0);
-        // What bf16 keeps of a 32-bit value, or else TF32.
-        let kept: u32 = if self.dtype(precision) == DType::BF16 { !0xffff } else { !0x1fff };
-        let mut rounded = initial.clone();
-        rounded.values.iter_mut().for_each(|value| *value = f32::from_bits(value.to_bits() & kept));
-        let step = |compute, precision, state| -> Result<Summed, StepError> {
-            let settings = Settings { precision, ..settings.clone() };
-            let (trainer, mut samples) = on_noise(compute, network.clone(), &settings, 1, state);
-            samples.iter_mut().for_each(add_slab);
-            // With no room for graphs, which have a check of their own.
-            let batch = trainer.upload(&samples);
-            trainer
-                .differentiate(Share { piece: batch.slots(), ..Share::new(&batch, 0) }, &mut Alone)
-        };
-        let expected = step(reference, Precision::F32, initial.clone())?;
-        let rounding = distance(&step(Self::cpu(), Precision::F32, rounded)?, &expected)?;
-        Ok(Difference {
-            name: format!("a step of {architecture} in {}", precision.name()),
-            error: distance(&step(self.clone(), precision, initial)?, &expected)?,
-            tolerance: (TOLERANCE_FACTOR * rounding).max(LEAST_TOLERANCE),
-        })
+        let (trainer, samples) =
+            first_step(Compute::cpu().with(reference), &network, &settings, !0);
+        let expected =
+            trainer.differentiate(Share::new(&trainer.upload(&samples), 0), &mut Alone)?;
+        Ok(Self { settings, network, expected })
     }
+
+    /// Also says whether the step was replayed.
+    fn compare(
+        &self,
+        compute: &Compute,
+        precision: Precision,
+        piece: usize,
+    ) -> Result<(Difference, bool), StepError> {
+        let error_of = |compute, precision, kept_bits| -> Result<_, StepError> {
+            let settings = Settings { precision, ..self.settings.clone() };
+            let (trainer, samples) = first_step(compute, &self.network, &settings, kept_bits);
+            let batch = trainer.upload(&samples);
+            let found =
+                trainer.differentiate(Share { piece, ..Share::new(&batch, 0) }, &mut Alone)?;
+            Ok((distance(&found, &self.expected)?, trainer.is_replaying()))
+        };
+        let ((error, is_replayed), mut tolerance) =
+            (error_of(compute.clone(), precision, !0)?, LEAST_TOLERANCE);
+        if error > tolerance {
+            let kept_bits =
+                if compute.dtype(precision) == DType::BF16 { BF16_BITS } else { TF32_BITS };
+            let rounding = error_of(Compute::cpu(), Precision::F32, kept_bits)?.0;
+            tolerance = tolerance.max(TOLERANCE_FACTOR * rounding);
+        }
+        let name = format!("a step of {} in {}", self.settings.architecture, precision.name());
+        Ok((Difference { name, error, tolerance }, is_replayed))
+    }
+}
+
+/// A trainer whose weights have only these bits, and samples with something to learn.
+fn first_step(
+    compute: Compute,
+    network: &Arc<Network>,
+    settings: &Settings,
+    kept_bits: u32,
+) -> (Trainer, Vec<Sample>) {
+    let mut state = State::initial(network, settings.optimiser, 0);
+    state.values.iter_mut().for_each(|value| *value = f32::from_bits(value.to_bits() & kept_bits));
+    let (trainer, mut samples) = on_noise(compute, network.clone(), settings, 10, state);
+    samples.iter_mut().for_each(add_slab);
+    (trainer, samples)
 }
 
 /// Gives a sample something to learn. With noise alone a gradient is a sum of terms that cancel, and
@@ -97,7 +140,7 @@ fn narrow(architecture: Architecture) -> Option<Settings> {
         Recipe::for_axes(axes).defaults(architecture, vec!["noise".into()], vec![Plane::Axial]);
     let size = if axes == 2 { vec![64, 96] } else { vec![32, 32, 64] };
     (8..=defaults.width)
-        .map(|width| Settings { width, size: size.clone(), batch: 2, ..defaults.clone() })
+        .map(|width| Settings { width, size: size.clone(), batch: BATCH, ..defaults.clone() })
         .find(|own| own.check().is_ok())
 }
 

@@ -1,7 +1,6 @@
 //! The GPU's path on Mesa's software Vulkan. That device has no TF32, and f16 stands in for bf16.
 
 use super::*;
-use crate::Trainer;
 
 fn assert_within(
     differences: impl IntoIterator<Item = Difference>,
@@ -13,10 +12,6 @@ fn assert_within(
     assert_eq!(Vec::from_iter(failures.map(|own| own.name)), [""; 0]);
 }
 
-fn steps(precision: Precision) -> impl Iterator<Item = Difference> {
-    Architecture::ALL.iter().map(move |&own| Compute::vulkan().check_step(own, precision).unwrap())
-}
-
 #[test]
 fn every_operation_matches_the_cpu() {
     assert_within(Compute::vulkan().check_operations(Precision::F32), |_| 2e-5);
@@ -24,35 +19,36 @@ fn every_operation_matches_the_cpu() {
     assert_within(Compute::vulkan().check_operations(Precision::Bf16), |own| own.tolerance / 8.0);
 }
 
-#[test]
-fn every_architecture_matches_the_cpu_and_replays() {
-    assert_within(steps(Precision::F32), |_| 5e-3);
-    for &architecture in Architecture::ALL {
-        let (mut trainer, samples) = trainer(Compute::vulkan(), narrow(architecture).unwrap());
-        trainer.step(Share::new(&trainer.upload(&samples), 0), &mut Alone).unwrap();
-        assert!(trainer.is_replaying(), "{architecture}");
+fn check_architectures(architectures: impl Iterator<Item = &'static Architecture>) {
+    for &architecture in architectures {
+        let trial = Trial::new(architecture, Compute::cpu().kernels).unwrap();
+        let (exact, is_replayed) =
+            trial.compare(&Compute::vulkan(), Precision::F32, usize::MAX).unwrap();
+        assert_within([exact], |_| 5e-3);
+        assert!(is_replayed, "{architecture}");
+        let (halved, _) = trial.compare(&Compute::vulkan(), Precision::Bf16, BATCH).unwrap();
+        assert_within([halved], |own| own.tolerance);
     }
 }
 
 #[test]
-fn every_architecture_matches_the_cpu_in_16_bits() {
-    assert_within(steps(Precision::Bf16), |own| own.tolerance);
+fn every_2d_architecture_matches_the_cpu_when_replayed_and_in_16_bits() {
+    check_architectures(Architecture::ALL.iter().filter(|own| own.traits().axes == 2));
 }
 
-fn trainer(compute: Compute, settings: Settings) -> (Trainer, Vec<Sample>) {
-    let network = Arc::new(Network::new(settings.network(2)));
-    let state = State::initial(&network, settings.optimiser, 0);
-    let (trainer, mut samples) = on_noise(compute, network, &settings, 10, state);
-    samples.iter_mut().for_each(add_slab);
-    (trainer, samples)
+#[test]
+fn every_3d_architecture_matches_the_cpu_when_replayed_and_in_16_bits() {
+    check_architectures(Architecture::ALL.iter().filter(|own| own.traits().axes == 3));
 }
 
 /// New weights, samples and dropout in each step, then other slots, then a share in pieces.
 #[test]
 fn replayed_steps_follow_those_of_the_cpu() {
-    let settings = Settings { batch: 3, clip_norm: 0.1, ..narrow(Architecture::Fct).unwrap() };
+    let narrow = narrow(Architecture::Fct).unwrap();
+    let settings = Settings { batch: 3, size: vec![32, 32], width: 4, clip_norm: 0.1, ..narrow };
+    let network = Arc::new(Network::new(settings.network(2)));
     let [(mut gpu, samples), (mut cpu, _)] =
-        [Compute::vulkan(), Compute::cpu()].map(|own| trainer(own, settings.clone()));
+        [Compute::vulkan(), Compute::cpu()].map(|own| first_step(own, &network, &settings, !0));
     let initial = cpu.values().unwrap();
     for (first_sample, first_slot, piece) in [(0, 0, 4), (1, 0, 4), (0, 0, 4), (0, 1, 4), (1, 1, 1)]
     {

@@ -11,6 +11,8 @@ use crate::{ACROSS_REGIONS, Kernels, ScoreBias, plain};
 const MOST_FEATURES: usize = 64;
 /// Beyond a window of 7x7x7, products of matrices on tensor cores should be faster.
 const MOST_KEYS: usize = 512;
+/// Kernels index with 32 bits. Tests have few, so that they reach the limit.
+const MOST_SCORES: usize = if cfg!(feature = "wgpu") { 1 << 20 } else { 1 << 30 };
 /// Below any score.
 const FLOOR: f32 = -1e30;
 
@@ -29,7 +31,7 @@ pub fn attention(inputs: [Burn<4>; 3], bias: ScoreBias) -> Burn<4> {
     let (dims @ [groups, queries, heads, features], keys, device) =
         (inputs[0].dims(), inputs[1].dims()[1], inputs[0].device());
     if features > MOST_FEATURES || keys > MOST_KEYS {
-        return plain::attention_by_products(Kernels::Gpu, inputs, bias);
+        return by_products(inputs, bias);
     }
     let regions =
         bias.regions.map_or(vec![0.0], |own| own.iter().map(|&region| region.into()).collect());
@@ -119,6 +121,21 @@ pub fn attention(inputs: [Burn<4>; 3], bias: ScoreBias) -> Burn<4> {
             [dq, dk, dv, dtable.total(table.len())]
         })
     })
+}
+
+/// With matrices of scores, for so many groups at a time as those have room for.
+fn by_products(inputs: [Burn<4>; 3], bias: ScoreBias) -> Burn<4> {
+    let ([groups, queries, heads, _], keys) = (inputs[0].dims(), inputs[1].dims()[1]);
+    let period = bias.regions.as_ref().map_or(1, |own| own.len() / keys);
+    let at_once = period * (MOST_SCORES / (period * heads * queries * keys)).max(1);
+    let part = |start: usize| {
+        let inputs = inputs.clone().map(|all| all.narrow(0, start, at_once.min(groups - start)));
+        plain::attention_by_products(Kernels::Gpu, inputs, bias.clone())
+    };
+    if groups <= at_once {
+        return plain::attention_by_products(Kernels::Gpu, inputs, bias);
+    }
+    Burn::cat((0..groups).step_by(at_once).map(part).collect(), 0)
 }
 
 /// A query and a key of one group and head.
