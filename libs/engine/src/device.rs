@@ -173,13 +173,14 @@ impl Compute {
         self.turn.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// It travels flat: CUDA would copy it row by row, and a row is one pixel's channels.
     pub(crate) fn tensor<const D: usize>(&self, values: Vec<f32>, dims: [usize; D]) -> Tensor<D> {
-        Tensor::from_data(TensorData::new(values, dims), &self.device)
+        self.flat(values).reshape(dims)
     }
 
     pub(crate) fn flat(&self, values: Vec<f32>) -> Tensor<1> {
         let len = values.len();
-        self.tensor(values, [len])
+        Tensor::from_data(TensorData::new(values, [len]), &self.device)
     }
 }
 
@@ -190,7 +191,7 @@ pub struct DeviceError(pub(crate) String);
 
 /// Waits for a tensor and brings it to the host.
 pub(crate) fn read<const D: usize>(tensor: Tensor<D>) -> Result<Vec<f32>, DeviceError> {
-    tensor.try_into_vec_as().map_err(|error| DeviceError(error.to_string()))
+    tensor.flatten::<1>(0, D - 1).try_into_vec_as().map_err(|error| DeviceError(error.to_string()))
 }
 
 #[cfg(test)]

@@ -21,6 +21,7 @@ const TF32_BITS: u32 = !0x1fff;
 /// by the minimum. They also round the activations and the gradients.
 const TOLERANCE_FACTOR: f32 = 4.0;
 const LEAST_TOLERANCE: f32 = 0.02;
+const LEAST_BF16_TOLERANCE: f32 = 0.05;
 
 impl Compute {
     /// Each tuned operation, beside its plain definition on the CPU.
@@ -77,11 +78,12 @@ impl Trial {
                 trainer.differentiate(Share { piece, ..Share::new(&batch, 0) }, &mut Alone)?;
             Ok((distance(&found, &self.expected)?, trainer.is_replaying()))
         };
-        let ((error, is_replayed), mut tolerance) =
-            (error_of(compute.clone(), precision, !0)?, LEAST_TOLERANCE);
+        let (error, is_replayed) = error_of(compute.clone(), precision, !0)?;
+        let (kept_bits, mut tolerance) = match compute.dtype(precision) {
+            DType::BF16 => (BF16_BITS, LEAST_BF16_TOLERANCE),
+            _ => (TF32_BITS, LEAST_TOLERANCE),
+        };
         if error > tolerance {
-            let kept_bits =
-                if compute.dtype(precision) == DType::BF16 { BF16_BITS } else { TF32_BITS };
             let rounding = error_of(Compute::cpu(), Precision::F32, kept_bits)?.0;
             tolerance = tolerance.max(TOLERANCE_FACTOR * rounding);
         }

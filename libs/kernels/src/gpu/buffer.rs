@@ -89,7 +89,9 @@ impl Buffer {
     }
 
     pub fn cast_like(self, other: &Self) -> Self {
-        Self::of(burn_cubecl::kernel::cast(self.0, other.0.dtype))
+        // Flat, or Burn would leave gaps between the rows.
+        let len = self.len();
+        Self::of(burn_cubecl::kernel::cast(self.shaped([len].into()), other.0.dtype))
     }
 
     /// A copy, unless nothing else refers to it.

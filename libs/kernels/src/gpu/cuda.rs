@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use burn::tensor::Tensor;
 use cubecl::__private::Runtime;
+use cubecl::config::autotune::AutotuneLevel;
 use cubecl::config::cache::CacheConfig;
 use cubecl::config::streaming::StreamPolicy;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
@@ -19,6 +20,8 @@ pub fn configure_cuda(model: &str) -> io::Result<PathBuf> {
     let mut config = CubeClRuntimeConfig::default();
     // Otherwise each thread gets a stream, with a memory pool of its own.
     config.streaming.policy = StreamPolicy::Single;
+    // Otherwise similar sizes share a choice, and a routine that refuses one of them ends the process.
+    config.autotune.level = AutotuneLevel::Full;
     let model = model.replace(|own: char| !own.is_ascii_alphanumeric(), "-");
     let folder =
         claim(&CacheConfig::Global.root().with_file_name("willis").join("kernels").join(model));

@@ -29,7 +29,7 @@ type Problem = (Buffer, Buffer, ConvShape);
 
 pub fn fastest(x: &Buffer, weight: &Buffer, shape: ConvShape) -> Buffer {
     static TUNER: LocalTuner<String, CubeTuneId> = local_tuner!();
-    // The routines check for the map's edge only if it has padding before it.
+    // The routines are told only of the padding before the map.
     if shape.window.padding != shape.window.padding_after {
         return patches::forward(x, weight, shape);
     }
@@ -42,8 +42,13 @@ pub fn fastest(x: &Buffer, weight: &Buffer, shape: ConvShape) -> Buffer {
             let y = patches::forward(&x, &weight, shape);
             Ok::<_, String>(y.shaped(shape.target_dims(Direction::Forward).into()))
         };
-        let all = TunableSet::<_, Problem, _>::new_cloning_inputs(key)
-            .with(Tunable::new("patches", explicit));
+        // Its product is tuned first: a routine that fails in there would count against it.
+        let prepare = |_: &String, problem @ (x, weight, shape): &Problem| {
+            patches::forward(x, weight, *shape);
+            problem.clone()
+        };
+        let all =
+            TunableSet::<_, Problem, _>::new(key, prepare).with(Tunable::new("patches", explicit));
         ROUTINES.into_iter().fold(all, |all, (algorithm, tile_kind)| {
             let implicit = move |problem: Problem| {
                 let strategy = Strategy::Inferred { algorithm, tile_kind };
