@@ -36,9 +36,11 @@ impl Compute {
         architecture: Architecture,
         precision: Precision,
     ) -> anyhow::Result<Difference> {
+        let settings =
+            narrow(architecture).with_context(|| format!("{architecture} has no narrow form"))?;
         let is_cpu = self.device == Device::flex();
         let trial =
-            Trial::new(architecture, if is_cpu { Kernels::Plain } else { Self::cpu().kernels })?;
+            Trial::new(settings, if is_cpu { Kernels::Plain } else { Self::cpu().kernels })?;
         // With no room for graphs, which have a check of their own.
         Ok(trial.compare(self, precision, BATCH)?.0)
     }
@@ -52,9 +54,7 @@ struct Trial {
 }
 
 impl Trial {
-    fn new(architecture: Architecture, reference: Kernels) -> anyhow::Result<Self> {
-        let settings =
-            narrow(architecture).with_context(|| format!("{architecture} has no narrow form"))?;
+    fn new(settings: Settings, reference: Kernels) -> Result<Self, StepError> {
         let network = Arc::new(Network::new(settings.network(2)));
         let (trainer, samples) =
             first_step(Compute::cpu().with(reference), &network, &settings, !0);

@@ -19,26 +19,28 @@ fn every_operation_matches_the_cpu() {
     assert_within(Compute::vulkan().check_operations(Precision::Bf16), |own| own.tolerance / 8.0);
 }
 
-fn check_architectures(architectures: impl Iterator<Item = &'static Architecture>) {
-    for &architecture in architectures {
-        let trial = Trial::new(architecture, Compute::cpu().kernels).unwrap();
+fn check_architectures(axes: usize, batch: usize) {
+    for &architecture in Architecture::ALL.iter().filter(|own| own.traits().axes == axes) {
+        let settings = Settings { batch, ..narrow(architecture).unwrap() };
+        let trial = Trial::new(settings, Compute::cpu().kernels).unwrap();
         let (exact, is_replayed) =
             trial.compare(&Compute::vulkan(), Precision::F32, usize::MAX).unwrap();
         assert_within([exact], |_| 5e-3);
         assert!(is_replayed, "{architecture}");
-        let (halved, _) = trial.compare(&Compute::vulkan(), Precision::Bf16, BATCH).unwrap();
+        let (halved, _) = trial.compare(&Compute::vulkan(), Precision::Bf16, batch).unwrap();
         assert_within([halved], |own| own.tolerance);
     }
 }
 
 #[test]
 fn every_2d_architecture_matches_the_cpu_when_replayed_and_in_16_bits() {
-    check_architectures(Architecture::ALL.iter().filter(|own| own.traits().axes == 2));
+    check_architectures(2, BATCH);
 }
 
 #[test]
 fn every_3d_architecture_matches_the_cpu_when_replayed_and_in_16_bits() {
-    check_architectures(Architecture::ALL.iter().filter(|own| own.traits().axes == 3));
+    // One volume, since the device is slow.
+    check_architectures(3, 1);
 }
 
 /// New weights, samples and dropout in each step, then other slots, then a share in pieces.

@@ -24,13 +24,16 @@ const ROUTINES: [(ConvAlgorithm, AcceleratedTileKind); 6] = [
     (ConvAlgorithm::SimpleAsyncTma, AcceleratedTileKind::Mma),
 ];
 
+/// Timing takes long on the software device of the tests, which has no tensor cores to choose from.
+const MOST_PIXELS: usize = if cfg!(feature = "wgpu") { 128 } else { u32::MAX as usize };
+
 /// The input, the weight and their shape.
 type Problem = (Buffer, Buffer, ConvShape);
 
 pub fn fastest(x: &Buffer, weight: &Buffer, shape: ConvShape) -> Buffer {
     static TUNER: LocalTuner<String, CubeTuneId> = local_tuner!();
     // The routines are told only of the padding before the map.
-    if shape.window.padding != shape.window.padding_after {
+    if shape.window.padding != shape.window.padding_after || shape.pixels() > MOST_PIXELS {
         return patches::forward(x, weight, shape);
     }
     let CubeTensor { client, device, .. } = x.clone().shaped([x.len()].into());
