@@ -3,11 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::aws::AmazonS3ConfigKey;
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::{ClientConfigKey, ObjectStore, RetryConfig};
+
+use crate::credentials::s3_from_env;
 
 /// The client's default limits a whole transfer to 30 s, which fails healthy large ones. The
 /// limit on silence also covers the time that an upload takes.
@@ -50,9 +52,9 @@ pub(crate) fn connect(address: &str) -> Result<Connection, Box<dyn std::error::E
     let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
     let origin = format!("{scheme}://{bucket}");
     macro_rules! client {
-        ($builder:ident, $key:ident) => {{
+        ($builder:expr, $key:ident) => {{
             let retry = RetryConfig { max_retries: 6, ..RetryConfig::default() };
-            let mut builder = $builder::from_env().with_url(&origin).with_retry(retry);
+            let mut builder = $builder.with_url(&origin).with_retry(retry);
             for (timeout, value) in TIMEOUTS {
                 builder = builder.with_config($key::Client(timeout), value);
             }
@@ -60,9 +62,9 @@ pub(crate) fn connect(address: &str) -> Result<Connection, Box<dyn std::error::E
         }};
     }
     let client: Arc<dyn ObjectStore> = match scheme {
-        "s3" => client!(AmazonS3Builder, AmazonS3ConfigKey),
-        "gs" => client!(GoogleCloudStorageBuilder, GoogleConfigKey),
-        "az" => client!(MicrosoftAzureBuilder, AzureConfigKey),
+        "s3" => client!(s3_from_env(&origin)?, AmazonS3ConfigKey),
+        "gs" => client!(GoogleCloudStorageBuilder::from_env(), GoogleConfigKey),
+        "az" => client!(MicrosoftAzureBuilder::from_env(), AzureConfigKey),
         _ => return Err("give a folder, or an s3://, gs:// or az:// URL".into()),
     };
     Ok(Connection { client, origin, key: key.into() })

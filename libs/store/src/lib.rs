@@ -4,6 +4,7 @@
 //! manifest lists them with their checksum, so any process can be killed at any moment.
 
 mod address;
+mod credentials;
 mod folder;
 mod manifest;
 mod outage;
