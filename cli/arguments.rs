@@ -57,6 +57,8 @@ pub enum Command {
     Bench(Bench),
     #[command(flatten)]
     Service(service::Command),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]

@@ -18,7 +18,7 @@ mod train;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use tokio::sync::mpsc::Receiver;
 use willis_proto::LogLine;
 
@@ -96,6 +96,12 @@ async fn run(
         Command::Score(score) => score::score(score, output).await,
         Command::Bench(Bench::Step(step)) => bench::step(step, output),
         Command::Bench(Bench::AllReduce(sum)) => bench::all_reduce(&sum, output),
-        Command::Service(command) => service::run(command, output, display, logs).await,
+        Command::Service(command) => service::run(command, output, display, format, logs).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "willis", &mut script);
+            let script = String::from_utf8(script)?;
+            output.print(&serde_json::json!({ "script": script }), || script.trim_end().into())
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand};
@@ -15,6 +16,8 @@ pub enum Command {
     Coordinator(Coordinator),
     /// Work for a coordinator, with the token in WILLIS_TOKEN
     Worker(Worker),
+    /// Run or resume one study, with workers that Slurm or Kubernetes starts
+    Job(Job),
     /// Create, list and revoke a cluster's tokens
     #[command(subcommand)]
     Token(Token),
@@ -40,13 +43,13 @@ pub enum Command {
 
 impl Command {
     pub fn is_server(&self) -> bool {
-        matches!(self, Self::Coordinator(_) | Self::Worker(_))
+        matches!(self, Self::Coordinator(_) | Self::Worker(_) | Self::Job(_))
     }
 }
 
 #[derive(Args)]
 pub struct Remote {
-    /// The coordinator's URL; the token is read from WILLIS_TOKEN
+    /// The coordinator's URL; the token is read from WILLIS_TOKEN or WILLIS_TOKEN_FILE
     #[arg(long, value_name = "URL", env = "WILLIS_COORDINATOR")]
     pub coordinator: Option<String>,
 }
@@ -69,9 +72,30 @@ pub struct Coordinator {
     /// For gRPC, with TLS unless it is on loopback
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7457", value_parser = socket)]
     pub listen: SocketAddr,
-    /// Answer /healthz over plain HTTP here
+    /// Answer /healthz and /metrics over plain HTTP here
     #[arg(long, value_name = "ADDR", value_parser = socket)]
     pub http: Option<SocketAddr>,
+    #[command(flatten)]
+    pub secret: SecretSource,
+}
+
+#[derive(Args)]
+pub struct Job {
+    /// The study file; its paths must mean the same on the workers
+    #[arg(value_name = "STUDY.toml")]
+    pub study: PathBuf,
+    /// Where all state goes; workers need it at the same path or URL
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    pub store: String,
+    /// Where the study's relative paths start [default: its file's folder]
+    #[arg(long, value_name = "DATA")]
+    pub base: Option<PathBuf>,
+    /// For its workers, with TLS unless it is on loopback
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7457", value_parser = socket)]
+    pub listen: SocketAddr,
+    /// Fail after so long without any worker
+    #[arg(long, value_name = "TIME", default_value = "15m", value_parser = humantime::parse_duration)]
+    pub patience: Duration,
     #[command(flatten)]
     pub secret: SecretSource,
 }
@@ -86,9 +110,15 @@ pub struct Worker {
     /// What to compute on
     #[arg(long, default_value = "auto")]
     pub device: Device,
-    /// Which GPU; start a worker for each
+    /// Which GPU
     #[arg(long, value_name = "INDEX", default_value_t = 0)]
     pub gpu: usize,
+    /// Keep so many workers running, on the GPUs from --gpu on; they divide the threads and the cache
+    #[arg(long, value_name = "N", value_parser = count(256), conflicts_with = "listen")]
+    pub processes: Option<usize>,
+    /// As a task of srun: take the name, GPU and threads from Slurm's environment
+    #[arg(long, conflicts_with = "gpu")]
+    pub slurm: bool,
     /// Threads [default: all cores]
     #[arg(long, value_name = "N", value_parser = count(1024))]
     pub threads: Option<usize>,
@@ -143,6 +173,9 @@ pub struct CreateToken {
     /// Let its studies read only this part of the coordinator's data roots; repeat it for more
     #[arg(long, value_name = "DATA", value_parser = NonEmptyStringValueParser::new())]
     pub data_root: Vec<String>,
+    /// Write it to this file, for its owner alone, instead of printing it
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
     #[command(flatten)]
     pub administration: Administration,
 }
@@ -167,8 +200,36 @@ pub struct Submit {
     /// Follow the study, and end with its outcome
     #[arg(long)]
     pub wait: bool,
+    /// Submit nothing, but print a Job that does so and waits, for `kubectl apply -f -`
+    #[arg(long)]
+    pub kubernetes: bool,
+    /// Do as that Job: wait for the coordinator, start relative paths at its first data root, and follow
+    #[arg(long, hide = true)]
+    pub as_job: bool,
     #[command(flatten)]
     pub remote: Remote,
+    #[command(flatten)]
+    pub job: Kubernetes,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "With --kubernetes")]
+pub struct Kubernetes {
+    /// The Helm release
+    #[arg(long, value_name = "NAME", default_value = "willis", requires = "kubernetes")]
+    pub release: String,
+    /// The Job's image
+    #[arg(long, default_value = concat!("localhost/willis:", env!("CARGO_PKG_VERSION")), requires = "kubernetes")]
+    pub image: String,
+    /// The Secret with which to pull it
+    #[arg(long, value_name = "NAME", requires = "kubernetes")]
+    pub pull_secret: Option<String>,
+    /// Who owns the study; the Job makes this user's token from the release's secret
+    #[arg(long, value_name = "NAME", default_value = "kubernetes", value_parser = name, requires = "kubernetes")]
+    pub user: String,
+    /// Instead: a Secret that has a token under the key `token`
+    #[arg(long, value_name = "NAME", requires = "kubernetes", conflicts_with = "user")]
+    pub token_secret: Option<String>,
 }
 
 #[derive(Args)]

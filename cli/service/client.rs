@@ -11,6 +11,9 @@ use super::Remote;
 
 pub const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
+/// Names a file that holds the token.
+pub const TOKEN_FILE_VARIABLE: &str = "WILLIS_TOKEN_FILE";
+
 pub type Calls = CoordinatorClient<Connection>;
 
 pub struct Client {
@@ -18,13 +21,24 @@ pub struct Client {
     calls: Calls,
 }
 
+/// That of the environment. A flag would show it in the list of processes.
+pub fn own_token() -> anyhow::Result<Option<Token>> {
+    if let Some(text) = std::env::var_os(TOKEN_VARIABLE) {
+        return text.to_string_lossy().parse().map(Some).context(TOKEN_VARIABLE);
+    }
+    let Some(path) = std::env::var_os(TOKEN_FILE_VARIABLE) else { return Ok(None) };
+    // Without the path, which may be a token that was put in the wrong variable.
+    let text = std::fs::read_to_string(path).context(TOKEN_FILE_VARIABLE)?;
+    text.parse().map(Some).context(TOKEN_FILE_VARIABLE)
+}
+
 impl Remote {
-    /// With the token of the environment. A flag would show it in the list of processes.
     pub fn address(&self) -> anyhow::Result<Address> {
         let url = self.url()?;
-        let text = std::env::var(TOKEN_VARIABLE)
-            .map_err(|_| anyhow!("set {TOKEN_VARIABLE} to a token from `willis token create`"))?;
-        Address::new(url, &text.parse().context(TOKEN_VARIABLE)?)
+        let token = own_token()?.with_context(|| {
+            format!("set {TOKEN_VARIABLE} to a token from `willis token create`")
+        })?;
+        Address::new(url, &token)
     }
 
     pub fn client(&self) -> anyhow::Result<Client> {
@@ -35,7 +49,7 @@ impl Remote {
         Address::new(self.url()?, token).map(Client::new)
     }
 
-    fn url(&self) -> anyhow::Result<&str> {
+    pub fn url(&self) -> anyhow::Result<&str> {
         self.coordinator
             .as_deref()
             .filter(|url| !url.is_empty())

@@ -4,7 +4,11 @@ mod arguments;
 mod client;
 mod describe;
 mod export;
+mod job;
+mod keeper;
+mod kubernetes;
 mod secret;
+mod slurm;
 mod studies;
 mod token;
 mod worker;
@@ -19,6 +23,7 @@ use willis_store::{Folder, Roots};
 pub use self::arguments::{Command, Remote};
 pub use self::export::export;
 pub use self::worker::Machine;
+use crate::logging::LogFormat;
 use crate::output::Output;
 use crate::progress::Display;
 
@@ -26,12 +31,15 @@ pub async fn run(
     command: Command,
     output: Output,
     display: Display,
+    format: LogFormat,
     logs: Receiver<LogLine>,
 ) -> anyhow::Result<()> {
     match command {
         Command::Coordinator(arguments) => coordinate(arguments, logs).await,
-        Command::Worker(arguments) => worker::work(arguments, logs).await,
+        Command::Worker(arguments) => worker::work(arguments, format, logs).await,
+        Command::Job(arguments) => job::run(arguments, output, display).await,
         Command::Token(command) => token::run(command, output).await,
+        Command::Submit(arguments) if arguments.kubernetes => kubernetes::print_job(&arguments),
         Command::Submit(arguments) => studies::submit(arguments, output, display).await,
         Command::Status(arguments) => studies::status(arguments, output, display).await,
         Command::Logs(arguments) => studies::logs(arguments, output).await,

@@ -1,11 +1,15 @@
 //! The client's commands on studies.
 
 use std::io::IsTerminal;
+use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use indicatif::HumanBytes;
 use serde_json::json;
+use tokio::time::timeout;
 use tonic::Response;
+use willis_coordinator::Interrupted;
 use willis_proto::{Empty, GarbageRequest, LogsRequest, StudyRequest, StudyStatus, SubmitRequest};
 use willis_study::{Origin, StudyFile};
 
@@ -16,6 +20,9 @@ use crate::output::Output;
 use crate::progress::{Display, summarise};
 use crate::report::study_name;
 
+/// How long a Job waits for its first answer, as when it is applied along with the chart.
+const JOB_PATIENCE: Duration = Duration::from_secs(900);
+
 impl Study {
     fn open(&self) -> anyhow::Result<(Client, StudyRequest)> {
         Ok((self.remote.client()?, StudyRequest { study: study_name(&self.study)? }))
@@ -24,10 +31,16 @@ impl Study {
 
 pub async fn submit(arguments: Submit, output: Output, display: Display) -> anyhow::Result<()> {
     let client = arguments.remote.client()?;
+    if arguments.as_job {
+        // The first process of a container ignores the signals that it has no handler for.
+        let interrupt = crate::signals::interrupt()?;
+        let work = submit_as_job(&client, &arguments.study, output, &display);
+        return interrupt.run_until_cancelled(work).await.ok_or(Interrupted)?;
+    }
     let submission = async {
         let origin = Origin::read(&arguments.study)?;
         StudyFile::parse(&origin)?;
-        let text = |path: &std::path::Path| path.to_string_lossy().into();
+        let text = |path: &Path| path.to_string_lossy().into();
         let (base, home) =
             (text(&origin.base), origin.home.as_deref().map(text).unwrap_or_default());
         client
@@ -40,6 +53,20 @@ pub async fn submit(arguments: Submit, output: Output, display: Display) -> anyh
         return follow(&client, status, output, &display).await;
     }
     print_briefly(&status, output)
+}
+
+async fn submit_as_job(
+    client: &Client,
+    file: &Path,
+    output: Output,
+    display: &Display,
+) -> anyhow::Result<()> {
+    let request = SubmitRequest { toml: Origin::read(file)?.text, ..SubmitRequest::default() };
+    let contact = client.persist(async |calls| calls.get_token(Empty {}).await);
+    timeout(JOB_PATIENCE, contact).await.context("the coordinator has never answered")??;
+    let status = client.persist(async |calls| calls.submit(request.clone()).await).await?;
+    tracing::info!("{} is submitted, and goes on if this Job is deleted", status.study);
+    follow(client, status, output, display).await
 }
 
 pub async fn status(

@@ -1,13 +1,16 @@
 //! `token`.
 
-use anyhow::Context;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
 use serde_json::json;
 use willis_proto::revoke_request::Which;
 use willis_proto::{Claims, Empty, RevokeRequest, Role, TOKEN_VARIABLE};
 use willis_store::Folder;
 
 use super::arguments::{Administration, CreateToken, RevokeToken, Token};
-use super::client::Client;
+use super::client::{Client, own_token};
 use super::{describe, secret};
 use crate::output::Output;
 
@@ -31,7 +34,7 @@ pub async fn run(command: Token, output: Output) -> anyhow::Result<()> {
                 .call(async |calls| calls.revoke_tokens(request).await)
                 .await?
                 .tokens;
-            anyhow::ensure!(
+            ensure!(
                 !revoked.is_empty(),
                 "the coordinator has seen no such token; check `willis token list`. If an unused one exists, it is revoked"
             );
@@ -47,19 +50,17 @@ async fn create(arguments: CreateToken, output: Output) -> anyhow::Result<()> {
         user,
         name,
         data_root,
+        out,
         administration: Administration { remote, secret },
     } = arguments;
-    for root in data_root
-        .iter()
-        .filter(|root| !root.contains("://") && !std::path::Path::new(root).is_dir())
-    {
+    for root in data_root.iter().filter(|root| !root.contains("://") && !Path::new(root).is_dir()) {
         tracing::warn!("{root} is no folder on this machine");
     }
     let data_roots = data_root
         .iter()
         .map(|root| Ok(Folder::open(root)?.to_string()))
         .collect::<anyhow::Result<Vec<_>>>()?;
-    anyhow::ensure!(
+    ensure!(
         data_roots.is_empty() || matches!(role, Role::Viewer | Role::Submitter),
         "--data-root confines viewers and submitters; the role {role} reaches every study"
     );
@@ -74,16 +75,32 @@ async fn create(arguments: CreateToken, output: Output) -> anyhow::Result<()> {
             tracing::warn!("{error:#}; the token is listed once it is used");
         }
     }
+    if let Some(path) = out {
+        write_privately(&path, &token.reveal())
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        let json = json!({ "out": path, "name": claims.name, "user": user, "role": role });
+        return output.print(&json, || format!("Wrote {} to {}", claims.name, path.display()));
+    }
     output.print(
         &json!({ "token": token.reveal(), "name": claims.name, "user": user, "role": role }),
         || token.reveal(),
     )
 }
 
+/// A temporary file is its owner's alone, whatever the file that it replaces allowed.
+fn write_privately(path: &Path, text: &str) -> anyhow::Result<()> {
+    let path = std::path::absolute(path)?;
+    ensure!(!path.exists() || path.is_file(), "it is not a plain file");
+    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+    writeln!(file, "{text}")?;
+    file.persist(path)?;
+    Ok(())
+}
+
 /// Whoever has the secret needs no token.
 fn administrator(Administration { remote, secret }: &Administration) -> anyhow::Result<Client> {
-    if std::env::var_os(TOKEN_VARIABLE).is_some() {
-        return remote.client();
+    if let Some(token) = own_token()? {
+        return remote.client_with(&token);
     }
     let secret = secret::read(secret).with_context(|| format!("{TOKEN_VARIABLE} is not set"))?;
     remote

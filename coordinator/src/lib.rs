@@ -2,8 +2,9 @@
 //! predictions. It is never part of a training step, and does not depend on Burn.
 //!
 //! [`serve`] is the service that a lab shares. [`LocalCluster`] is the same for one study, with
-//! workers of its own.
+//! workers of its own, and [`BatchJob`] with those of Slurm or Kubernetes.
 
+mod batch;
 mod cohort;
 mod conduct;
 mod ensemble;
@@ -22,6 +23,7 @@ mod server;
 mod service;
 mod tracker;
 
+pub use self::batch::BatchJob;
 pub use self::folders::{FolderScores, Scoring, score_folders};
 pub use self::local::{Interrupted, LocalCluster, WorkerLaunch};
 pub use self::records::latest_findings;

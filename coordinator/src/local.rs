@@ -75,6 +75,7 @@ impl LocalCluster<'_> {
             cluster: cluster.clone(),
             gate: gate.clone(),
             store: store.clone(),
+            landmark: None,
             service: None,
         };
         let dismiss = self.interrupt.child_token();

@@ -1,7 +1,9 @@
 //! The service as a lab meets it: real processes, through the binary.
 
 mod access;
+mod batch;
 mod chaos;
+mod credentials;
 mod elastic;
 mod formats;
 mod harness;

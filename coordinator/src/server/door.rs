@@ -27,6 +27,8 @@ pub(crate) struct Door {
     pub cluster: Cluster,
     pub gate: Arc<Gate>,
     pub store: Folder,
+    /// A file by which workers tell that they have that store, unless this process has started them.
+    pub landmark: Option<String>,
     /// Unless the cluster is there for one study.
     pub service: Option<Arc<Service>>,
 }
@@ -36,7 +38,7 @@ impl Workers for Door {
     type JoinStream = UnboundedReceiverStream<Result<Order, Status>>;
 
     async fn introduce(&self, _: Request<Empty>) -> Result<Response<Welcome>, Status> {
-        let landmark = self.service.as_ref().map(|service| service.term.landmark());
+        let landmark = self.landmark.clone();
         Ok(Welcome { protocol: PROTOCOL, store: self.store.to_string(), landmark }.into())
     }
 
@@ -51,13 +53,16 @@ impl Workers for Door {
         };
         let (id, call, offer) =
             (hello.id, random_number(), hello.offer.clone().unwrap_or_default());
-        if let Some(service) = &self.service {
+        let is_from_outside = self.landmark.is_some();
+        if is_from_outside {
             tracing::info!(
                 "{} has joined, with {} and build {}",
                 offer.name,
                 offer.model,
                 offer.build
             );
+        }
+        if let Some(service) = &self.service {
             service.note_device(&offer.device);
         }
         let (orders, stream) = mpsc::unbounded_channel();
@@ -69,7 +74,7 @@ impl Workers for Door {
             if pool.is_connected(id, call) {
                 pool.lose(id, "has ended");
             }
-            if door.service.is_some() {
+            if is_from_outside {
                 tracing::info!("{} has left", offer.name);
             }
         });

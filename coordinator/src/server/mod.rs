@@ -1,8 +1,9 @@
-//! The gRPC server.
+//! The gRPC server, and the plain HTTP one beside it.
 
 mod api;
 mod door;
 mod gate;
+mod http;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use willis_proto::{
 pub(crate) use self::api::Api;
 pub(crate) use self::door::Door;
 pub(crate) use self::gate::Gate;
+pub(crate) use self::http::answer_http;
 
 /// Has TLS unless it listens on loopback alone.
 pub(crate) struct Server(TcpIncoming);

@@ -27,7 +27,7 @@ use self::logbook::Logbook;
 use self::studies::Record;
 use crate::pool::{Cluster, QUIET};
 use crate::records::{Term, read_all};
-use crate::server::{Api, Door, Gate, Server};
+use crate::server::{Api, Door, Gate, Server, answer_http};
 
 const FOLDER: &str = "cluster";
 const DRAINED: &str = "cluster/drained";
@@ -49,7 +49,7 @@ pub struct ServiceOptions {
     pub roots: Roots,
     /// For gRPC.
     pub listen: SocketAddr,
-    /// For `/healthz`.
+    /// For `/healthz` and `/metrics`.
     pub http: Option<SocketAddr>,
     /// Yields its TLS key, and checks its tokens.
     pub secret: Secret,
@@ -112,6 +112,7 @@ pub async fn serve(options: ServiceOptions, stop: CancellationToken) -> anyhow::
         cluster: service.cluster.clone(),
         gate: gate.clone(),
         store,
+        landmark: Some(service.term.landmark()),
         service: Some(service.clone()),
     };
     let api = Api { service: service.clone(), gate: gate.clone() };
@@ -125,7 +126,7 @@ pub async fn serve(options: ServiceOptions, stop: CancellationToken) -> anyhow::
         () = stop.cancelled() => {}
         () = service.term.superseded() => bail!("a newer coordinator has taken over the store {}", service.store),
         error = server.run(gate, door, Some(api)) => return Err(error),
-        error = answer_probes(probes) => return Err(error),
+        error = answer_http(probes, service.clone()) => return Err(error),
         never = service.cluster.tend() => match never {},
         never = service.do_chores() => match never {},
         () = logging => {}
@@ -133,14 +134,6 @@ pub async fn serve(options: ServiceOptions, stop: CancellationToken) -> anyhow::
     // The logs are not worth waiting out an outage.
     let _ = tokio::time::timeout(CHORE_INTERVAL, service.logbook.flush()).await;
     Ok(())
-}
-
-async fn answer_probes(listener: Option<tokio::net::TcpListener>) -> anyhow::Error {
-    let Some(listener) = listener else { return std::future::pending().await };
-    let routes = axum::Router::new().route("/healthz", axum::routing::get(async || "ok\n"));
-    axum::serve(listener, routes)
-        .await
-        .map_or_else(Into::into, |()| anyhow::anyhow!("the HTTP server has stopped"))
 }
 
 /// An error as the answer to a call.

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 
 use nix::sys::resource::{UsageWho, getrusage};
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+use sysinfo::{Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::{Compute, DeviceError};
 
@@ -13,7 +13,7 @@ use crate::{Compute, DeviceError};
 struct Outgrown;
 
 impl Compute {
-    /// Its model, and the bytes that it has free. On a processor, a container's limit counts.
+    /// Its model, and the bytes that it has free. On a processor, a container's or a batch job's limit counts.
     pub fn inspect(&self) -> anyhow::Result<(String, u64)> {
         #[cfg(feature = "cuda")]
         if let Some(gpu) = self.gpu {
@@ -22,9 +22,10 @@ impl Compute {
         }
         let mut system = System::new();
         system.refresh_memory();
-        let contained =
-            system.cgroup_limits().map_or(u64::MAX, |own| own.total_memory.saturating_sub(own.rss));
-        Ok(("cpu".into(), system.available_memory().min(contained)))
+        // A container sees its cgroup as the root; a Slurm job is in one further down.
+        let limits = [system.cgroup_limits(), of_this_process(Process::cgroup_limits).flatten()];
+        let free = limits.iter().flatten().map(|own| own.total_memory.saturating_sub(own.rss));
+        Ok(("cpu".into(), free.fold(system.available_memory(), u64::min)))
     }
 
     /// The bytes that this process holds on it.
@@ -32,10 +33,7 @@ impl Compute {
         if let Some(pool) = self.device.memory_pool_usage() {
             return pool.bytes_reserved;
         }
-        let (mut system, own) = (System::new(), sysinfo::Pid::from_u32(std::process::id()));
-        let only_memory = ProcessRefreshKind::nothing().without_tasks().with_memory();
-        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, only_memory);
-        system.process(own).map_or(0, sysinfo::Process::memory)
+        of_this_process(Process::memory).unwrap_or(0)
     }
 
     /// The process's peak resident size; on a GPU, what its memory pool has grown to.
@@ -73,4 +71,11 @@ impl Compute {
             Err(panic) => resume_unwind(panic),
         }
     }
+}
+
+fn of_this_process<T>(read: impl FnOnce(&Process) -> T) -> Option<T> {
+    let (mut system, own) = (System::new(), sysinfo::Pid::from_u32(std::process::id()));
+    let only_memory = ProcessRefreshKind::nothing().without_tasks().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, only_memory);
+    system.process(own).map(read)
 }
