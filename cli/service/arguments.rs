@@ -93,7 +93,7 @@ pub struct Job {
     /// For its workers, with TLS unless it is on loopback
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7457", value_parser = socket)]
     pub listen: SocketAddr,
-    /// Fail after so long without any worker
+    /// Fail after so long without a worker that can do what is left
     #[arg(long, value_name = "TIME", default_value = "15m", value_parser = humantime::parse_duration)]
     pub patience: Duration,
     #[command(flatten)]

@@ -29,7 +29,7 @@ pub struct BatchJob<'a> {
     pub listen: SocketAddr,
     /// Yields its TLS key, and checks its workers' tokens.
     pub secret: Secret,
-    /// It fails after so long without a worker, and so gives its allocation back.
+    /// It fails after so long without a worker that can do what is left, and so gives its allocation back.
     pub patience: Duration,
     /// Shown the study's status now and then.
     pub observer: &'a dyn Fn(&StudyStatus),
@@ -58,15 +58,17 @@ impl BatchJob<'_> {
         let (name, starting) = (study.name.clone(), cluster.starting(&study.name));
         let tracker = Arc::new(Tracker::new(&name, USER, 0));
         let watch = async {
-            let mut last_manned = Instant::now();
-            while last_manned.elapsed() < self.patience {
+            let mut last_unhindered = Instant::now();
+            loop {
                 tokio::time::sleep(POLL_INTERVAL).await;
-                (self.observer)(&tracker.status(&cluster));
-                if cluster.look().has_workers(Instant::now()) {
-                    last_manned = Instant::now();
+                let status = tracker.status(&cluster);
+                (self.observer)(&status);
+                match hindrance(&status, &cluster) {
+                    None => last_unhindered = Instant::now(),
+                    Some(_) if last_unhindered.elapsed() < self.patience => {}
+                    Some(why) => return anyhow!("for {} s, {why}", self.patience.as_secs()),
                 }
             }
-            anyhow!("there has been no worker for {} s; see their logs", self.patience.as_secs())
         };
         let work = see_through(study, store, &cluster, tracker.clone(), starting);
         tokio::select! {
@@ -78,6 +80,18 @@ impl BatchJob<'_> {
             never = cluster.tend() => match never {},
         }
     }
+}
+
+/// Why the study cannot go on with the workers that it has.
+fn hindrance(status: &StudyStatus, cluster: &Cluster) -> Option<String> {
+    let (pool, now) = (cluster.look(), Instant::now());
+    if !pool.has_workers(now) {
+        return Some("there has been no worker; see their logs".into());
+    }
+    let is_idle = pool.workers(now).iter().all(|own| matches!(&*own.state, "idle" | "stalled"));
+    let waiting = status.runs.iter().find(|run| run.state == "waiting")?;
+    (is_idle && status.state == "running")
+        .then(|| format!("the workers have been idle; {}: {}", waiting.name(), waiting.reason))
 }
 
 async fn see_through(

@@ -43,12 +43,21 @@ fn jobs_share_a_store_with_each_other_and_a_service() {
 }
 
 #[test]
-fn a_job_without_workers_gives_up() {
-    let cluster = Cluster::plan(Lab::with_data("isles"));
-    cluster.write_study("s", ENDLESS);
-    cluster.refuses(
-        "job s.toml --store store --listen 127.0.0.1:0 --patience 1s",
-        &["no worker for 1 s"],
+fn a_job_gives_up_without_workers_that_suit_it() {
+    let mut cluster = Cluster::plan(Lab::with_data("isles"));
+    cluster.write_study("s", "steps = 5\nmin_workers = 2");
+    cluster.refuses("job s.toml --store store --listen 127.0.0.1:0 --patience 1s", &["no worker"]);
+
+    // With a worker that is waiting for it already.
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    cluster.url = format!("http://{address}");
+    let _worker = cluster.worker("w");
+    eventually("it calls", || cluster.log("w").contains("trying again").then_some(()));
+    let mut job =
+        cluster.command(&format!("job s.toml --store store --listen {address} --patience 5s"));
+    assert_refused(
+        job.env("WILLIS_SECRET", SECRET),
+        &["idle", "unet-2d fold 0 seed 1", "2 workers"],
     );
 }
 

@@ -17,7 +17,8 @@ CHART = ROOT / "charts/willis"
 # Only a test that fails waits this long.
 PATIENCE_S = 240
 # Long enough for faults to fall within it.
-LONG = "steps = 3000"
+LONG = "steps = 2000"
+PAIR = "min_workers = 2\nmax_workers = 2"
 
 T = TypeVar("T")
 

@@ -6,12 +6,12 @@ import subprocess
 import sys
 from typing import Any
 
-from support import CHART, LONG, Case, eventually, run, stored, write_phantoms
+from support import CHART, LONG, PAIR, Case, eventually, run, stored, write_phantoms
 
 COORDINATOR = "app.kubernetes.io/component=coordinator"
 WORKERS = "app.kubernetes.io/component=worker"
 # The second model needs a third worker, so that no study ends before its pool has grown.
-MODELS = [f"{LONG}\ncheckpoint_every = 100\nmin_workers = 2", "steps = 20\nmin_workers = 3"]
+MODELS = [f"{LONG}\ncheckpoint_every = 100\n{PAIR}", "steps = 20\nmin_workers = 3"]
 LIMIT_MIB = 700
 
 

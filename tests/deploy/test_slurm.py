@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 
-from support import LONG, ROOT, Case, eventually, run, stored, write_phantoms
+from support import LONG, PAIR, ROOT, Case, eventually, run, stored, write_phantoms
 
 DATA = "s3://test/data"
 FOUR_GPUS = "--nodes=2 --ntasks-per-node=2 --gpus-per-node=2"
@@ -59,7 +59,7 @@ class Slurm(Case):
         self.assertEqual(taken, {("n1", "0"), ("n1", "1"), ("n2", "0"), ("n2", "1")})
 
     def test_a_study_outlasts_its_time_limit_and_a_requeue(self) -> None:
-        first = f"{LONG}\n{NO_CHECKPOINTS}\nmin_workers = 2\nmax_workers = 2"
+        first = f"{LONG}\n{NO_CHECKPOINTS}\n{PAIR}"
         study = self.write_study("limit", DATA, first, "steps = 20\nmin_workers = 4")
         study = study.rename(self.folder / "a $study.toml")
         job = self.sbatch("study.sbatch", FOUR_GPUS, str(study), "s3://test/store")
