@@ -48,10 +48,11 @@ class Slurm(Case):
         eventually("steps", lambda: any(int(n) > after for n in re.findall(steps, self.log())))
 
     def restart(self, job: str) -> int:
-        """Lets a requeued job start at once, and returns the step at which it has saved."""
+        """Cuts a requeued job's wait short, and returns the step at which it has saved."""
         eventually("the job is requeued", lambda: self.state(job) == "PENDING")
         saved = max(map(int, re.findall(r"saved at step (\d+)", self.log())))
-        run("scontrol", "update", f"job={job}", "StartTime=now")
+        # A node refuses a job's credential of the second in which it has revoked the one before.
+        run("scontrol", "update", f"job={job}", "StartTime=now+2")
         return saved
 
     def check_gpus(self, job: str) -> None:
