@@ -264,7 +264,7 @@ pub struct BenchStep {
     #[arg(long, default_value = "auto")]
     pub device: Device,
     /// The arithmetic
-    #[arg(long, default_value = "auto", value_parser = ["auto", "f32"])]
+    #[arg(long, default_value = "auto", value_parser = ["auto", "f32", "bf16"])]
     pub precision: String,
     /// Samples in a step
     #[arg(long, value_name = "N", default_value_t = 2)]

@@ -13,3 +13,4 @@ mod studies;
 #[path = "../e2e/support.rs"]
 #[expect(dead_code, reason = "the other end-to-end tests use the rest")]
 mod support;
+mod transfers;

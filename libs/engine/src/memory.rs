@@ -9,6 +9,9 @@ use sysinfo::{Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::{Compute, DeviceError};
 
+/// For the patches of a convolution, for timing kernels, and for NCCL.
+const GPU_SCRATCH_BYTES: u64 = 2 << 30;
+
 /// Unwinds work that has outgrown its memory.
 struct Outgrown;
 
@@ -36,6 +39,18 @@ impl Compute {
         of_this_process(Process::memory).unwrap_or(0)
     }
 
+    /// Those that a step cannot have, besides what its slots take.
+    pub fn unavailable_bytes(&self) -> u64 {
+        self.needed_bytes() + if self.gpu.is_some() { GPU_SCRATCH_BYTES } else { 0 }
+    }
+
+    /// A GPU's pool grows by large pages, so there it goes by what tensors hold, with half as much again
+    /// for the gaps between them and for the backward pass.
+    fn needed_bytes(&self) -> u64 {
+        let pool = self.device.memory_pool_usage();
+        pool.map_or_else(|| self.held_bytes(), |own| (own.bytes_in_use + own.bytes_padding) * 3 / 2)
+    }
+
     /// The process's peak resident size; on a GPU, what its memory pool has grown to.
     pub fn peak_memory_mib(&self) -> anyhow::Result<u64> {
         let resident_unit = if cfg!(target_os = "macos") { 1 } else { 1024 };
@@ -56,10 +71,10 @@ impl Compute {
         limit: u64,
         work: impl FnOnce(Box<dyn Fn()>) -> Result<(), DeviceError>,
     ) -> Result<Option<u64>, DeviceError> {
-        let (compute, before, peak) = (self.clone(), self.held_bytes(), Rc::new(Cell::new(0)));
+        let (compute, before, peak) = (self.clone(), self.needed_bytes(), Rc::new(Cell::new(0)));
         let seen = peak.clone();
         let check = move || {
-            seen.set(seen.get().max(compute.held_bytes().saturating_sub(before)));
+            seen.set(seen.get().max(compute.needed_bytes().saturating_sub(before)));
             if seen.get() > limit {
                 resume_unwind(Box::new(Outgrown));
             }

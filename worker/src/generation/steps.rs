@@ -155,7 +155,7 @@ impl Member<'_> {
             return Ok(piece);
         }
         (options.release_memory)();
-        let (group, held) = (self.run.settings.slot_group(), options.compute.held_bytes());
+        let (group, held) = (self.run.settings.slot_group(), options.compute.unavailable_bytes());
         let room = ((board.memory_bytes() as f64 * MEMORY_SHARE) as u64).saturating_sub(held);
         let trial = &batch.part(0..group.min(batch.slots()));
         let slot_bytes = match self.order.slot_bytes {
