@@ -15,6 +15,10 @@ use crate::outage::{diagnose, persist};
 use crate::{Error, Result, Roots};
 
 const DELETIONS_AT_ONCE: usize = 16;
+/// Stands in a listing for each part of a name that `object_store` cannot address.
+const ILLEGIBLE: &str = "\u{fffd}";
+/// Where macOS keeps a folder's icon.
+const ICON: &str = "Icon\r";
 
 /// A local folder, or a prefix in a bucket. Names within it are separated by `/`.
 #[derive(Clone)]
@@ -78,6 +82,13 @@ impl Folder {
         persist(|| async {
             let bytes = async { self.client.get(&path).await?.bytes().await };
             bytes.await.map_err(|error| match error {
+                object_store::Error::NotFound { .. } if name.contains(ILLEGIBLE) => {
+                    Error::Address {
+                        address: self.address(name),
+                        reason: "its name is not UTF-8, or has a control character; rename it"
+                            .into(),
+                    }
+                }
                 object_store::Error::NotFound { .. } => Error::NotFound(self.address(name)),
                 error => self.failure("read", name, &error),
             })
@@ -185,7 +196,7 @@ impl Folder {
 
     /// The files below a local folder. `object_store`'s own listing hides broken links, as a partly
     /// fetched git-annex dataset has them, so that cases would vanish; and one name that it cannot
-    /// address, such as macOS's `Icon\r`, fails all of it.
+    /// address fails all of it. Here such a name is listed, and fails only when it is read.
     fn walk(&self, subfolder: &str) -> Result<Vec<Listed>> {
         let (root, mut files) = (format!("/{}", self.prefix), Vec::new());
         let start = format!("/{}", self.path(subfolder)?);
@@ -198,6 +209,8 @@ impl Folder {
                     continue;
                 }
                 Ok(entry) => entry.into_path(),
+                // All that a link to a folder above it leads to is listed anyway.
+                Err(error) if error.loop_ancestor().is_some() => continue,
                 Err(error) => match (error.io_error().map(std::io::Error::kind), error.path()) {
                     (Some(ErrorKind::NotFound), Some(path)) if path.is_symlink() => path.into(),
                     (Some(ErrorKind::NotFound), _) => continue,
@@ -208,12 +221,13 @@ impl Folder {
             let is_staged = |name: &str| {
                 name.rsplit_once('#').is_some_and(|(_, end)| end.parse::<u64>().is_ok())
             };
-            let name = path.strip_prefix(&root).ok().and_then(std::path::Path::to_str);
-            if let Some(name) = name.filter(|name| Path::parse(name).is_ok() && !is_staged(name)) {
+            let name = path.strip_prefix(&root).ok().map(std::path::Path::to_string_lossy);
+            if let Some(name) = name.filter(|name| !name.ends_with(ICON) && !is_staged(name)) {
+                let name = name.replace(|own: char| own.is_ascii_control(), ILLEGIBLE);
                 let found =
                     path.symlink_metadata().and_then(|own| Ok((own.len(), own.modified()?)));
                 let (bytes, modified) = found.unwrap_or((0, SystemTime::now()));
-                files.push(Listed { name: name.into(), bytes, modified });
+                files.push(Listed { name, bytes, modified });
             }
         }
         Ok(files)
