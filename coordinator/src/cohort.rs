@@ -7,6 +7,7 @@ use anyhow::{Context, anyhow, bail};
 use futures::StreamExt;
 use willis_dataset::{
     Dataset, Mask, Problem, Problems, available_threads, cases_at_once, compute, is_hidden,
+    read_volume,
 };
 use willis_imaging::{SparseMask, nifti_stem};
 use willis_report::{Role, Row, ScoredCase, Trial};
@@ -102,11 +103,12 @@ impl<'a> Cohort<'a> {
     }
 
     /// An entrant's mask, which is in the store or else must be below the study's data roots.
-    pub async fn read_mask(&self, address: &str) -> willis_store::Result<bytes::Bytes> {
-        match address.strip_prefix(&self.store.address("")) {
-            Some(name) => self.store.read(name).await,
-            None => self.study.roots.read_file(address).await,
+    pub async fn read_mask(&self, address: &str) -> anyhow::Result<bytes::Bytes> {
+        if let Some(name) = address.strip_prefix(&self.store.address("")) {
+            return Ok(read_volume(&self.store, name).await?);
         }
+        let (folder, name) = address.rsplit_once('/').expect("a mask is in a folder");
+        Ok(read_volume(&self.study.roots.open(folder)?, name).await?)
     }
 
     /// A mask at the top of the folder, or else the only one of that name below it.
@@ -176,18 +178,17 @@ impl<'a> Cohort<'a> {
                     "it is missing",
                 )));
             };
-            match folder.read(name).await {
+            match read_volume(folder, name).await {
                 Ok(bytes) => file = Some((folder.address(name), bytes)),
-                Err(error) => return Ok(Err(Problem::new(folder.address(name), error))),
+                Err(problem) => return Ok(Err(problem)),
             }
         }
         let (rules, values) = (rules(self.study, self.dataset), self.dataset.labelling.values());
         let scoring = compute(move || {
             let mut prediction = SparseMask::empty(truth.grid());
             if let Some((address, bytes)) = file {
-                prediction = Mask::decode_declared(&address, &bytes, &values)?.sparse();
-                let same_grid = prediction.grid().check_same(truth.grid());
-                same_grid.map_err(|error| {
+                let mask = Mask::decode_declared(&address, &bytes, &values)?.sparse();
+                prediction = mask.aligned_to(truth.grid()).map_err(|error| {
                     Problem::new(
                         address,
                         format!("it is not on the grid of its true mask: {error}"),

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, ensure};
-use willis_dataset::{Dataset, Mask, compute};
+use willis_dataset::{Dataset, Mask, compute, read_volume};
 use willis_imaging::{Geometry, SparseMask};
 use willis_proto::DoJob;
 use willis_scoring::{Pair, Rules};
@@ -31,7 +31,8 @@ pub(crate) async fn read_truth(
     surveyed: &Digest,
 ) -> anyhow::Result<SparseMask> {
     let name = &dataset.case(id).context("it is not in the dataset")?.mask;
-    let (bytes, address) = (dataset.folder.read(name).await?, dataset.folder.address(name));
+    let (bytes, address) =
+        (read_volume(&dataset.folder, name).await?, dataset.folder.address(name));
     let (surveyed, declared) = (surveyed.clone(), dataset.labelling.declared());
     compute(move || {
         ensure!(Digest::of(&bytes) == surveyed, "{address} has changed since the study began");
@@ -56,7 +57,7 @@ pub(crate) async fn gather_masks(
     let claim = Claim::new(Wants { is_finishing: true, ..wants[&model.name].clone() }, ids.len());
     let mut answers = ticket.deal(
         Some(claim),
-        DoJob { data: dataset.folder.to_string(), ..order_for(study) },
+        DoJob { data: dataset.folder.address(""), ..order_for(study) },
         jobs,
     );
     while masks.len() < ids.len() {
@@ -93,8 +94,8 @@ impl Predicted {
             (store.get_object(mask).await?, store.address(&mask.name), id.to_owned());
         compute(move || {
             let mask = Mask::decode(&address, &bytes)?;
-            let same_grid = mask.geometry.grid().check_same(truth.grid());
-            same_grid
+            let truth = truth
+                .aligned_to(mask.geometry.grid())
                 .with_context(|| format!("the scan of {id} has changed since the study began"))?;
             Ok(Self {
                 id,

@@ -7,10 +7,11 @@ use futures::StreamExt;
 use serde::Serialize;
 use willis_dataset::{
     Dataset, Mask, Problem, Problems, available_threads, cases_at_once, compute, is_hidden,
+    read_volume,
 };
 use willis_imaging::{Connectivity, Label, Labelling, nifti_stem};
 use willis_scoring::{Overlap, Pair, Rules, Scores};
-use willis_store::Folder;
+use willis_store::{Folder, Roots};
 
 /// How to score.
 #[derive(Clone, Debug)]
@@ -147,31 +148,36 @@ struct Masks {
 
 impl Masks {
     async fn list(address: &str) -> anyhow::Result<Self> {
+        if Dataset::is_list(address) {
+            return Self::of_dataset(Dataset::open(address, &Roots::default()).await?);
+        }
         let folder = Folder::open(address)?;
-        let names = folder.list("").await?;
-        let (mut files, mut declared) = (BTreeMap::new(), None);
+        let (names, mut files) = (folder.list("").await?, BTreeMap::new());
         // nnU-Net leaves a dataset.json beside its predictions, which is no dataset's description.
         let is_flat = names
             .iter()
             .all(|name| !name.contains('/') || is_hidden(name) || nifti_stem(name).is_none());
         if !is_flat && let Some(dataset) = Dataset::recognise(&folder, &names).await? {
-            dataset
-                .layout_problems()
-                .into_result()
-                .map_err(|problems| anyhow!("{folder} is incomplete:{problems}"))?;
-            declared = Some(dataset.labelling);
-            files.extend(dataset.cases.into_iter().map(|case| (case.id, case.mask)));
-        } else {
-            for name in names.iter().filter(|name| !name.contains('/') && !is_hidden(name)) {
-                if let Some(id) = nifti_stem(name)
-                    && let Some(other) = files.insert(id.to_owned(), name.clone())
-                {
-                    bail!("{folder} holds both {other} and {name}; keep one of them");
-                }
+            return Self::of_dataset(dataset);
+        }
+        for name in names.iter().filter(|name| !name.contains('/') && !is_hidden(name)) {
+            if let Some(id) = nifti_stem(name)
+                && let Some(other) = files.insert(id.to_owned(), name.clone())
+            {
+                bail!("{folder} holds both {other} and {name}; keep one of them");
             }
         }
-        ensure!(!files.is_empty(), "{folder} does not exist or holds no .nii or .nii.gz files");
-        Ok(Self { folder, files, declared })
+        ensure!(!files.is_empty(), "{folder} does not exist or holds no NIfTI files");
+        Ok(Self { folder, files, declared: None })
+    }
+
+    fn of_dataset(dataset: Dataset) -> anyhow::Result<Self> {
+        let problems = dataset.layout_problems().into_result();
+        let Dataset { folder, cases, labelling, .. } = dataset;
+        problems.map_err(|problems| anyhow!("{folder} is incomplete:{problems}"))?;
+        ensure!(!cases.is_empty(), "{folder} has no labelled cases");
+        let files = cases.into_iter().map(|case| (case.id, case.mask)).collect();
+        Ok(Self { folder, files, declared: Some(labelling) })
     }
 
     /// The addresses of the masks that `other` has no counterpart of.
@@ -186,11 +192,7 @@ impl Masks {
         declared: Option<&Labelling>,
     ) -> Result<(String, Mask), Problem> {
         let address = self.folder.address(&self.files[id]);
-        let bytes = self
-            .folder
-            .read(&self.files[id])
-            .await
-            .map_err(|error| Problem::new(&address, error))?;
+        let bytes = read_volume(&self.folder, &self.files[id]).await?;
         let declared = declared.map(Labelling::declared);
         compute(move || {
             if let Some(declared) = declared {
@@ -200,7 +202,7 @@ impl Masks {
             let mut mask = Mask::decode(&address, &bytes)?;
             // What image tools save for "true".
             if mask.labels.present == [255] {
-                mask.labels.make_binary();
+                mask.labels.make_binary(1);
             }
             Ok((address, mask))
         })
@@ -224,7 +226,7 @@ impl Compared {
         connectivity: Connectivity,
     ) -> Result<Self, Problem> {
         let grid = truth.1.geometry.grid();
-        prediction.1.geometry.grid().check_same(grid).map_err(|error| {
+        let aligned = prediction.1.sparse().aligned_to(grid).map_err(|error| {
             Problem::new(&prediction.0, format!("it is not on the grid of {}: {error}", truth.0))
         })?;
         let note = |(address, mask): &(String, Mask)| {
@@ -233,7 +235,7 @@ impl Compared {
         let present =
             || plain_labels(&[&truth.1.labels.present[..], &prediction.1.labels.present].concat());
         let Labelling { labels, ignore } = declared.unwrap_or_else(present);
-        let pair = Pair { truth: truth.1.sparse(), prediction: prediction.1.sparse() };
+        let pair = Pair { truth: truth.1.sparse(), prediction: aligned };
         Ok(Self {
             overlap: Overlap::count(&pair, &Rules { labels, ignore, connectivity }),
             notes: [&truth, &prediction].into_iter().filter_map(note).collect(),

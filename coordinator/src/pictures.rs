@@ -87,7 +87,8 @@ async fn picture(
     let (caption, labelling) =
         (format!("{id} ({}): {}", channels[0], reasons.join(", ")), dataset.labelling.clone());
     compute(move || {
-        let (grid, truth) = (truth.grid(), truth.voxels());
+        let grid = images.geometry.grid();
+        let truth = truth.aligned_to(grid)?.voxels();
         let counted = |mask: &[u16]| {
             let counts =
                 |own: &u16, truth: &u16| scored.contains(own) && Some(*truth) != labelling.ignore;
@@ -100,10 +101,8 @@ async fn picture(
         let mut predictions = Vec::new();
         for (caption, bytes, address) in files {
             let mask = Mask::decode_declared(&address, &bytes, &labelling.values())?.sparse();
-            mask.grid().check_same(grid)?;
-            predictions.push((caption, counted(&mask.voxels())));
+            predictions.push((caption, counted(&mask.aligned_to(grid)?.voxels())));
         }
-        images.geometry.grid().check_same(grid)?;
         Ok(Picture::new(
             caption,
             &Volume {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use futures::{StreamExt, TryStreamExt};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use willis_dataset::{
     CaseFiles, Dataset, Outcome, Preparation, Prepared, Problems, Survey, available_threads,
     cases_at_once,
@@ -111,6 +111,12 @@ impl PreparedData {
             Some(test) => survey(test, study.channel_lists(), &surveyor).await?,
             None => SurveysByChannels::new(),
         };
+        // A study that has begun can no longer exclude a case, so only copies that leak stop it.
+        let record = format!("{}/{}", records::study_folder(&study.name), records::DATA);
+        if store.manifest::<IgnoredAny>(&record).await?.is_none() {
+            Study::refuse_copies(&study.dataset, &surveys)?;
+            study.test.iter().try_for_each(|test| Study::refuse_copies(test, &test_surveys))?;
+        }
         let settled = study.settle(&surveys, &test_surveys)?;
         records::check_or_record(store, study, &surveys).await?;
         Ok(Self { surveys, test_surveys, settled, inputs: HashMap::new(), fresh: 0, reused: 0 })
@@ -179,7 +185,7 @@ async fn deal<T: Serialize + DeserializeOwned>(
         let (ticket, mut outcomes) = (venue.cluster.ticket(None), BTreeMap::new());
         let mut answers = ticket.deal(
             None,
-            willis_proto::DoJob { data: data.to_string(), ..order.clone() },
+            willis_proto::DoJob { data: data.address(""), ..order.clone() },
             jobs,
         );
         while outcomes.len() < total {

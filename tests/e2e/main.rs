@@ -2,6 +2,7 @@
 
 mod data;
 mod examples;
+mod forms;
 mod networks;
 mod nnunet;
 mod plan;

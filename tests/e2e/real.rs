@@ -30,6 +30,11 @@ fn real_datasets_read_as_their_publishers_describe() {
     assert_eq!(facts(&isles["cases"][0]), json!(["sub-strokecase0001", [112, 112, 73], 835]));
     assert_eq!(facts(&isles["cases"][1]), json!(["sub-strokecase0009", [112, 112, 73], 523]));
     lab.refuses(&format!("inspect {ISLES} --channels flair"), &["flair"]);
+    // Only the second case has its FLAIR here.
+    let both = lab.run(&format!("inspect {ISLES} --channels dwi,flair --json"));
+    let both: Value = serde_json::from_slice(&both.stdout).unwrap();
+    assert_eq!(facts(&both["cases"][0]), facts(&isles["cases"][1]));
+    assert!(both["notes"][0]["file"].as_str().unwrap().ends_with("0009_ses-0001_FLAIR.nii.gz"));
     assert_eq!(lab.json(&format!("inspect {HIPPOCAMPUS}"))["cases"].as_array().unwrap().len(), 260);
 }
 

@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 
 use safetensors::SafeTensors;
 use serde_json::Value;
-use willis_imaging::Scan;
+use willis_imaging::{Geometry, Grid, Scan};
 
 /// A model that takes a few milliseconds a step.
 pub const TINY: &str = "width = 4\nsize = [16, 16]\nbatch = 5\n";
@@ -105,6 +105,17 @@ impl Lab {
 
     pub fn scan(&self, name: impl AsRef<Path>) -> Scan {
         Scan::decode(&std::fs::read(self.path(name)).unwrap()).unwrap()
+    }
+
+    /// The volume with its third axis stored first and reversed, and the anatomy where it was.
+    pub fn restored(&self, name: &str, change: impl Fn(f32) -> f32) -> Vec<u8> {
+        let scan = self.scan(name);
+        let [nx, ny, nz] = scan.grid().shape();
+        let affine =
+            scan.grid().affine().map(|[x, y, z, origin]| [-z, x, y, origin + z * (nz - 1) as f64]);
+        let voxel = |i: usize| change(voxels(&scan)[i / nz + nx * ny * (nz - 1 - i % nz)]);
+        let geometry = Geometry::new(Grid::new([nz, nx, ny], affine).unwrap());
+        geometry.encode(&(0..nx * ny * nz).map(voxel).collect::<Vec<_>>()).unwrap()
     }
 
     /// Rewrites a volume's voxels as 32-bit floats.

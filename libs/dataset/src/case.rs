@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use willis_imaging::{Geometry, Labelling, Labels, Runs, SparseMask};
 use willis_store::{Digest, Folder};
 
-use crate::{Frames, ImageFile, Images, Problem, Problems};
+use crate::{Frames, ImageFile, Images, Problem, Problems, read_volume};
 
 /// Where one channel of a case is stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,6 +18,13 @@ pub struct Source {
     pub frame: usize,
     /// The length that this axis must have.
     pub frames: usize,
+}
+
+impl Source {
+    /// A file that holds one channel.
+    pub(crate) fn whole(file: impl Into<String>) -> Self {
+        Self { file: file.into(), frame: 0, frames: 1 }
+    }
 }
 
 /// All that is needed to read a case from a dataset's folder.
@@ -69,17 +76,19 @@ impl Mask {
     pub fn decode_declared(address: &str, bytes: &[u8], declared: &[u16]) -> Result<Self, Problem> {
         let mut mask = Self::decode(address, bytes)?;
         let labels = &mut mask.labels;
-        let binary = declared == [1];
-        if binary {
-            labels.make_binary();
+        if let [label] = declared {
+            labels.make_binary(*label);
         }
         let found = match labels.read_as_one {
-            Some(value) if !binary => Some(value.to_string()),
+            Some(value) if declared.len() != 1 => Some(value.to_string()),
             _ if labels.present.iter().all(|label| declared.contains(label)) => None,
             _ => Some(format!("{:?}", labels.present)),
         };
         if let Some(found) = found {
-            let message = format!("it holds {found}, but the dataset's labels are {declared:?}");
+            let message = format!(
+                "it holds {found}, but the dataset's labels are {declared:?}; correct the mask, or \
+                 declare the labels in the dataset's dataset.json or else in a dseg.tsv"
+            );
             return Err(Problem::new(address, message));
         }
         Ok(mask)
@@ -105,12 +114,16 @@ pub(crate) struct FetchedCase {
     contents: BTreeMap<String, Bytes>,
 }
 
-/// A checked case, in file order.
-pub(crate) struct LoadedCase {
+/// A checked case, in the order of its first channel's file.
+pub struct LoadedCase {
+    /// Its channels.
     pub images: Images,
-    pub classes: Vec<u8>,
+    /// Its labels.
+    pub mask: SparseMask,
+    /// The class of each voxel.
+    pub(crate) classes: Vec<u8>,
     /// See [`Labels::read_as_one`].
-    pub read_as_one: Option<f32>,
+    pub(crate) read_as_one: Option<f32>,
 }
 
 impl FetchedCase {
@@ -118,10 +131,10 @@ impl FetchedCase {
         let mut names: Vec<_> = files.images.iter().map(|source| source.file.clone()).collect();
         names.dedup();
         names.push(files.mask.clone());
-        let outcomes = futures::future::join_all(names.iter().map(|name| folder.read(name))).await;
+        let reads = names.iter().map(|name| read_volume(folder, name));
+        let outcomes = futures::future::join_all(reads).await;
         let (mut contents, mut problems) = (BTreeMap::new(), Problems::default());
         for (name, outcome) in names.into_iter().zip(outcomes) {
-            let outcome = outcome.map_err(|error| Problem::new(folder.address(&name), error));
             contents.extend(problems.check(outcome).map(|bytes| (name, bytes)));
         }
         problems.into_result()?;
@@ -167,9 +180,12 @@ impl FetchedCase {
         let images = problems.check(Images::decode(&self.image_files(), reference));
         problems.into_result()?;
         let (images, mask) = images.zip(mask).expect("what is missing is a problem");
+        let aligned = mask.sparse().aligned_to(images.geometry.grid());
+        let aligned = aligned.expect("the images were checked against it");
         Ok(LoadedCase {
             images,
-            classes: labelling.to_classes(&mask.sparse().voxels()),
+            classes: labelling.to_classes(&aligned.voxels()),
+            mask: aligned,
             read_as_one: mask.labels.read_as_one,
         })
     }

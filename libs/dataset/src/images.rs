@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use willis_imaging::{Geometry, Grid, Orientation, Region, Scan, reversed};
+use willis_imaging::{Geometry, Grid, GridError, Orientation, Region, Scan, reversed};
 
 use crate::{Problem, Problems};
 
@@ -26,13 +26,15 @@ pub struct ImageFile {
     pub readings: Vec<Frames>,
 }
 
-/// The channels of a scan, in file order.
+/// The channels of a scan, on the grid of the first and in the order of its file.
 #[derive(Clone, Debug)]
 pub struct Images {
     /// The first channel's.
     pub geometry: Geometry,
     /// Finite, and not constant.
     pub channels: Vec<Vec<f32>>,
+    /// The addresses of the files that lay on another grid.
+    pub resampled: Vec<String>,
 }
 
 /// The measures of a scan that planning goes by. Triples are in row-major order.
@@ -49,32 +51,44 @@ pub struct Look {
 }
 
 impl Images {
-    /// Reports the problems of every file. All must lie on the grid of `reference`, given with the
-    /// words that name it, or else on that of the first.
+    /// Reports the problems of every file. The first must have the voxels of `reference`, given
+    /// with the words that name it, in any axis order.
     pub fn decode(
         files: &[ImageFile],
         reference: Option<(String, Grid)>,
     ) -> Result<Self, Problems> {
-        let (mut reference, mut problems) = (reference, Problems::default());
-        let (mut geometry, mut channels) = (None, Vec::new());
-        for ImageFile { address, bytes, readings } in files {
+        let (mut first, mut problems) = (None::<Geometry>, Problems::default());
+        let (mut channels, mut resampled) = (Vec::new(), Vec::new());
+        for (index, ImageFile { address, bytes, readings }) in files.iter().enumerate() {
             let Some((scan, used)) = problems.check(decode_scan(address, bytes, readings)) else {
                 continue;
             };
-            let (name, grid) =
-                reference.get_or_insert_with(|| (address.clone(), scan.grid().clone()));
-            problems.check(scan.grid().check_same(grid).map_err(|error| {
-                Problem::new(address, format!("it is not on the grid of {name}: {error}"))
-            }));
+            let problem = |why: String| Problem::new(address, why);
+            if index == 0 {
+                first = Some(scan.geometry().clone());
+                if let Some((name, grid)) = &reference {
+                    problems.check(check_reference(scan.grid(), name, grid).map_err(problem));
+                }
+            }
+            // If the first file is unreadable, the others are only checked.
+            let target = first.as_ref().unwrap_or(scan.geometry());
             for &frame in used {
                 let voxels = scan.frames().nth(frame).expect("the frames were counted");
-                problems.check(check_intensities(voxels).map_err(|why| Problem::new(address, why)));
-                channels.push(voxels.to_vec());
+                let channel = check_intensities(voxels).and_then(|()| {
+                    if let Some(voxels) = reordered(voxels, scan.grid(), target.grid()) {
+                        return Ok(voxels);
+                    }
+                    resampled.push(address.clone());
+                    resample(voxels, scan.geometry(), target).map_err(|why| {
+                        format!("it cannot be brought onto the grid of {}: {why}", files[0].address)
+                    })
+                });
+                channels.extend(problems.check(channel.map_err(problem)));
             }
-            geometry.get_or_insert_with(|| scan.geometry().clone());
         }
         problems.into_result()?;
-        Ok(Self { geometry: geometry.expect("a scan has a channel"), channels })
+        resampled.dedup();
+        Ok(Self { geometry: first.expect("a scan has a channel"), channels, resampled })
     }
 
     /// Its measures, once it is turned.
@@ -122,6 +136,32 @@ fn decode_scan<'a>(
             Err(Problem::new(address, message))
         }
     }
+}
+
+fn check_reference(grid: &Grid, name: &str, reference: &Grid) -> Result<(), String> {
+    Orientation::towards(reference, grid).map(drop).map_err(|error| {
+        let advice = match error {
+            GridError::Shapes(..) => "; the first channel must be one that the mask was drawn on",
+            _ => "",
+        };
+        format!("it is not on the grid of {name}: {error}{advice}")
+    })
+}
+
+/// In the order of `target`, if that has the same voxels.
+fn reordered(voxels: &[f32], grid: &Grid, target: &Grid) -> Option<Vec<f32>> {
+    if grid.check_same(target).is_ok() {
+        return Some(voxels.into());
+    }
+    Some(Orientation::towards(grid, target).ok()?.to_canonical(voxels))
+}
+
+fn resample(voxels: &[f32], own: &Geometry, target: &Geometry) -> Result<Vec<f32>, String> {
+    if !own.has_transform() || !target.has_transform() {
+        return Err("one of them has neither a qform nor an sform to say where it lies".into());
+    }
+    let voxels = own.grid().resample(voxels, target.grid()).map_err(|error| error.to_string())?;
+    check_intensities(&voxels).map(|()| voxels)
 }
 
 fn check_intensities(voxels: &[f32]) -> Result<(), String> {

@@ -26,14 +26,17 @@ mod sites;
 pub mod slices;
 pub mod split;
 mod survey;
+mod table;
+mod text;
+mod volume_file;
 
 pub use self::appearance::Appearance;
 pub use self::cache::CaseCache;
-pub use self::case::{CaseFiles, Mask, Source};
+pub use self::case::{CaseFiles, LoadedCase, Mask, Source};
 pub use self::fingerprint::{Fingerprint, Intensities};
 pub use self::images::{Frames, ImageFile, Images, Look};
-pub use self::inspect::{Inspection, inspect};
-pub use self::layout::{Case, Dataset, Description, Layout, Reader, is_hidden};
+pub use self::inspect::{Inspection, inspect, inspect_with};
+pub use self::layout::{Case, Dataset, Description, Layout, Reader, Unlabelled, is_hidden};
 pub use self::line::Line;
 pub use self::normalise::{Normalisation, Scaling};
 pub use self::prepare::{Outcome, Preparation, Prepared};
@@ -43,6 +46,8 @@ pub use self::problem::{Problem, Problems};
 pub use self::sample::Sample;
 pub use self::sites::Sites;
 pub use self::survey::{CaseSummary, Survey};
+pub use self::text::{check_legible, decode_text, nearest, parse_json};
+pub use self::volume_file::read_volume;
 
 /// Runs heavy work off the threads that serve connections, which would otherwise stall.
 pub async fn compute<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
@@ -65,9 +70,4 @@ pub fn cases_at_once(threads: usize) -> usize {
 /// The threads that this process may use.
 pub fn available_threads() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
-}
-
-/// Parses a user's JSON. Windows editors put a byte order mark before it, which the parser refuses.
-pub fn parse_json<T: serde::de::DeserializeOwned>(json: &[u8]) -> serde_json::Result<T> {
-    serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))
 }

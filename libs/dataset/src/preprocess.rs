@@ -183,7 +183,11 @@ mod tests {
         };
         let voxels = (0..210)
             .map(|i| if in_box(i) && i != 2 + 7 * 3 + 42 * 2 && i != 57 { i as f32 } else { 0.0 });
-        Images { geometry: Geometry::new(grid), channels: vec![voxels.collect()] }
+        Images {
+            geometry: Geometry::new(grid),
+            channels: vec![voxels.collect()],
+            resampled: Vec::new(),
+        }
     }
 
     #[test]

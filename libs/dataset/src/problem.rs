@@ -21,7 +21,7 @@ impl Problem {
 
     /// The note for a mask of 0 and one other value.
     pub fn read_as_one(file: &str, value: f32) -> Self {
-        Self::new(file, format!("it holds only 0 and {value}, which is read as label 1"))
+        Self::new(file, format!("it holds only 0 and {value}, which is read as the one label"))
     }
 }
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use willis_random::Key;
 
 use crate::Case;
+use crate::text::Keys;
 
 /// nnU-Net's, so that a dataset with one case per subject gets the folds that nnU-Net gives it.
 const SHUFFLE_SEED: u32 = 12345;
@@ -147,8 +148,9 @@ pub fn from_json(
     cases: &[Case],
     excluded: &BTreeSet<String>,
 ) -> anyhow::Result<Vec<Fold>> {
+    let json = Keys { top: &[], entries: &["train", "val", "test"] }.respell(json)?;
     let mut folds: Vec<Fold> =
-        crate::parse_json(json).context("not a list of {\"train\": [...], \"val\": [...]}")?;
+        serde_json::from_str(&json).context("not a list of {\"train\": [...], \"val\": [...]}")?;
     ensure!(!folds.is_empty(), "it lists no folds");
     let subjects: BTreeMap<_, _> = cases.iter().map(|case| (&*case.id, &*case.subject)).collect();
     for (index, fold) in folds.iter_mut().enumerate() {
@@ -254,5 +256,9 @@ mod tests {
             let error = from_json(json.as_bytes(), &cases(2, |_| 2), &BTreeSet::new()).unwrap_err();
             assert!(format!("{error:#}").contains(cause), "{error:#}");
         }
+        // Passing over this key would change which cases are scored.
+        let json = br#"[{"Train": ["00-0"], "val": ["01-0"], "tset": ["02-0"]}]"#;
+        let error = from_json(json, &cases(3, |_| 1), &BTreeSet::new()).unwrap_err();
+        assert!(error.to_string().contains("the nearest valid key is \"test\""), "{error}");
     }
 }

@@ -9,7 +9,7 @@ use willis_store::{Digest, Folder};
 use crate::case::{FetchedCase, LoadedCase};
 use crate::fingerprint::Distribution;
 use crate::slices::{Plane, components_per_slice};
-use crate::{CaseFiles, Look, Outcome, Problem, Problems, compute};
+use crate::{CaseFiles, Look, Outcome, Problem, compute};
 
 /// Part of every stored survey's name. Raise it when the same files would be surveyed differently.
 const METHOD: &str = "survey-1";
@@ -93,15 +93,15 @@ impl Survey {
         if let Some(survey) = store.manifest(&name).await? {
             return Ok(Outcome::Earlier(survey));
         }
-        match compute(move || Self::of(&fetched)).await {
+        match compute(move || fetched.load().map(|case| Self::of(&fetched, case))).await {
             // Whoever wins a race commits the same manifest.
             Ok(survey) => store.commit(&name, &survey).await.map(|_| Outcome::Now(survey)),
             Err(problems) => Ok(Outcome::Unusable(problems)),
         }
     }
 
-    pub(crate) fn of(fetched: &FetchedCase) -> Result<Self, Problems> {
-        let LoadedCase { images, mut classes, read_as_one } = fetched.load()?;
+    pub(crate) fn of(fetched: &FetchedCase, case: LoadedCase) -> Self {
+        let LoadedCase { images, mut classes, read_as_one, .. } = case;
         classes.iter_mut().for_each(|class| *class = if *class == IGNORED { 0 } else { *class });
         let (grid, mut counts) = (images.geometry.grid(), [0; 256]);
         for run in classes.chunk_by(|a, b| a == b) {
@@ -131,13 +131,13 @@ impl Survey {
         let digest = |channel: &Vec<f32>| {
             Digest::of(bytemuck::cast_slice(&orientation.to_canonical(channel)))
         };
-        Ok(Self {
+        Self {
             content: fetched.content_digest(),
             mask_digest: fetched.mask_digest(),
             scan_digest: Digest::of_value(&images.channels.iter().map(digest).collect::<Vec<_>>()),
             summary,
             look: images.look(orientation),
             foreground: images.channels.iter().filter_map(labelled).collect(),
-        })
+        }
     }
 }

@@ -22,11 +22,14 @@ pub enum GridError {
     #[error("its voxel-to-world transform {0:?} is singular or not finite")]
     Degenerate(Affine),
     /// The numbers of voxels differ.
-    #[error("the shapes are {0:?} and {1:?}")]
-    Shapes([usize; 3], [usize; 3]),
+    #[error("the shapes are {0:?} and {1:?}, and their corners lie up to {2:.3} mm apart")]
+    Shapes([usize; 3], [usize; 3], f64),
     /// The same voxel lies in two places, this many millimetres apart.
     #[error("their corners lie up to {0:.3} mm apart")]
     Distance(f64),
+    /// Only this share of the smaller volume lies within the other.
+    #[error("they overlap by only {:.0}%", 100.0 * .0)]
+    Apart(f64),
 }
 
 impl Grid {
@@ -38,9 +41,7 @@ impl Grid {
             spacing: [0, 1, 2].map(|axis| length(affine.map(|row| row[axis]))),
         };
         let [a, b, c] = [0, 1, 2].map(|axis| grid.direction(axis));
-        let determinant: f64 = (0..3)
-            .map(|i| a[i] * (b[(i + 1) % 3] * c[(i + 2) % 3] - b[(i + 2) % 3] * c[(i + 1) % 3]))
-            .sum();
+        let determinant = dot(a, cross(b, c));
         if affine.as_flattened().iter().all(|v| v.is_finite()) && determinant.abs() > 1e-6 {
             Ok(grid)
         } else {
@@ -91,17 +92,18 @@ impl Grid {
 
     /// Succeeds if both grids place every voxel at the same point, up to rounding.
     pub fn check_same(&self, other: &Self) -> Result<(), GridError> {
-        if self.shape != other.shape {
-            return Err(GridError::Shapes(self.shape, other.shape));
-        }
         // The displacement is linear in the voxel's position, so it is largest at a corner.
         let distance = (0..8)
             .map(|corner| {
-                let voxel = [0, 1, 2].map(|axis| (corner >> axis & 1) * self.shape[axis]);
-                let (here, there) = (self.world(voxel), other.world(voxel));
+                let [here, there] = [self, other].map(|grid| {
+                    grid.world([0, 1, 2].map(|axis| (corner >> axis & 1) * grid.shape[axis]))
+                });
                 length([0, 1, 2].map(|i| here[i] - there[i]))
             })
             .fold(0.0, f64::max);
+        if self.shape != other.shape {
+            return Err(GridError::Shapes(self.shape, other.shape, distance));
+        }
         let smallest_side = self.spacing().into_iter().fold(f64::INFINITY, f64::min);
         if distance > TOLERANCE_VOXELS * smallest_side {
             return Err(GridError::Distance(distance));
@@ -109,13 +111,22 @@ impl Grid {
         Ok(())
     }
 
-    fn world(&self, voxel: [usize; 3]) -> [f64; 3] {
+    /// Where the centre of a voxel lies.
+    pub(crate) fn world(&self, voxel: [usize; 3]) -> [f64; 3] {
         self.affine.map(|row| row[3] + (0..3).map(|i| row[i] * voxel[i] as f64).sum::<f64>())
     }
 }
 
+pub(crate) fn dot(a: [f64; 3], b: [f64; 3]) -> f64 {
+    (0..3).map(|i| a[i] * b[i]).sum()
+}
+
+pub(crate) fn cross(a: [f64; 3], b: [f64; 3]) -> [f64; 3] {
+    [0, 1, 2].map(|i| a[(i + 1) % 3] * b[(i + 2) % 3] - a[(i + 2) % 3] * b[(i + 1) % 3])
+}
+
 fn length(vector: [f64; 3]) -> f64 {
-    vector.iter().map(|v| v * v).sum::<f64>().sqrt()
+    dot(vector, vector).sqrt()
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ pub struct Labels {
     pub voxels: Vec<u16>,
     /// The labels other than 0 that occur, ascending.
     pub present: Vec<u16>,
-    /// The value that was read as 1, in a mask of 0 and one other value (such as 0.01 or 255).
+    /// The value that was read as the one label, in a mask of 0 and one other value (such as 0.01 or 255).
     /// That reading is only right in a dataset with a single label.
     pub read_as_one: Option<f32>,
 }
@@ -67,15 +67,15 @@ impl Labels {
         })
     }
 
-    /// If the mask holds background and one label that is not 1, makes that 1.
-    pub fn make_binary(&mut self) {
-        if let [label] = self.present[..]
-            && label != 1
+    /// If the mask holds background and one other label, makes that `label`.
+    pub fn make_binary(&mut self, label: u16) {
+        if let [own] = self.present[..]
+            && own != label
             && self.voxels.contains(&0)
         {
-            self.voxels.iter_mut().for_each(|v| *v = u16::from(*v != 0));
-            self.present = vec![1];
-            self.read_as_one = Some(label.into());
+            self.voxels.iter_mut().for_each(|v| *v = if *v == 0 { 0 } else { label });
+            self.present = vec![label];
+            self.read_as_one.get_or_insert(own.into());
         }
     }
 }
@@ -114,8 +114,10 @@ mod tests {
     fn zero_and_one_other_value_is_binary() {
         for value in [0.01, 1.5e-5, 10.921457, 255.0] {
             let mut labels = Labels::from_voxels(&[0.0, value, 0.0]).unwrap();
-            labels.make_binary();
-            assert_eq!((labels.voxels, labels.read_as_one), (vec![0, 1, 0], Some(value)));
+            labels.make_binary(1);
+            assert_eq!((&labels.voxels[..], labels.read_as_one), (&[0, 1, 0][..], Some(value)));
+            labels.make_binary(7);
+            assert_eq!((labels.voxels, labels.read_as_one), (vec![0, 7, 0], Some(value)));
         }
     }
 

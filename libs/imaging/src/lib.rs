@@ -12,6 +12,7 @@ mod labels;
 mod nifti;
 mod orientation;
 mod region;
+mod regrid;
 pub mod resample;
 mod sparse;
 
@@ -20,7 +21,7 @@ pub use self::distance::distances;
 pub use self::grid::{Grid, GridError};
 pub use self::labelling::{IGNORED, Label, Labelling, MAX_LABELS, OUTSIDE};
 pub use self::labels::{LabelError, Labels};
-pub use self::nifti::{Geometry, NiftiError, Runs, Scan, nifti_stem};
+pub use self::nifti::{Geometry, NiftiError, Runs, Scan, join_pair, nifti_stem};
 pub use self::orientation::Orientation;
 pub use self::region::{Connectivity, Region};
 pub use self::sparse::SparseMask;

@@ -201,7 +201,7 @@ impl Resize {
     }
 }
 
-fn linear_taps(place: f64, len: usize) -> [(usize, f64); 2] {
+pub(crate) fn linear_taps(place: f64, len: usize) -> [(usize, f64); 2] {
     let place = place.clamp(0.0, (len - 1) as f64);
     [(place as usize, 1.0 - place.fract()), ((place as usize + 1).min(len - 1), place.fract())]
 }

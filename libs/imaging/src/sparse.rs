@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Grid, Region};
+use crate::{Grid, GridError, Orientation, Region};
 
 /// A mask on its grid. Those of a whole dataset fit in memory at once.
 #[derive(Clone, Debug, PartialEq)]
@@ -50,6 +50,15 @@ impl SparseMask {
             region.runs().iter().for_each(|run| voxels[run.clone()].fill(value));
         }
         voxels
+    }
+
+    /// In the axis order of `target`, which must have the same voxels.
+    pub fn aligned_to(self, target: &Grid) -> Result<Self, GridError> {
+        if self.grid.check_same(target).is_ok() {
+            return Ok(self);
+        }
+        let orientation = Orientation::towards(&self.grid, target)?;
+        Ok(Self::new(&orientation.turn(&self.grid), &orientation.to_canonical(&self.voxels())))
     }
 
     /// The voxels that have one of these values.

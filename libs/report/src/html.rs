@@ -9,8 +9,8 @@ use crate::{Comparison, Role, Table, plots};
 const STYLE: &str = include_str!("style.css");
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 
-pub(crate) fn page(comparison: &Comparison) -> String {
-    let findings = comparison.findings;
+/// A whole page in the report's style.
+pub(crate) fn document(title: &str, body: &Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -18,27 +18,33 @@ pub(crate) fn page(comparison: &Comparison) -> String {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="Content-Security-Policy" content=(POLICY);
-                title { (comparison.study) }
+                title { (title) }
                 style { (PreEscaped(STYLE)) }
             }
-            body {
-                h1 { (comparison.study) }
-                p.quiet { "On " (findings.data) ", " (findings.split) ". " (comparison.legend()) }
-                (list("notes", &comparison.notes))
-                @if comparison.evaluations.is_empty() { p { "Every case was trained on, so none is scored." } }
-                @for (index, results) in comparison.evaluations.iter().enumerate() { (evaluation(results, index)) }
-                h2 { "Training and data" }
-                @if let Some(own) = findings.cost_table() { (table(&own)) }
-                .plots {
-                    @for model in &findings.models { (plots::losses(model)) }
-                    (plots::histogram(&findings.slice_components))
-                }
-                h2 { "Methods" }
-                p { (comparison.methods) }
-            }
+            body { (body) }
         }
     };
     page.into_string()
+}
+
+pub(crate) fn page(comparison: &Comparison) -> String {
+    let findings = comparison.findings;
+    let body = html! {
+        h1 { (comparison.study) }
+        p.quiet { "On " (findings.data) ", " (findings.split) ". " (comparison.legend()) }
+        (list("notes", &comparison.notes))
+        @if comparison.evaluations.is_empty() { p { "Every case was trained on, so none is scored." } }
+        @for (index, results) in comparison.evaluations.iter().enumerate() { (evaluation(results, index)) }
+        h2 { "Training and data" }
+        @if let Some(own) = findings.cost_table() { (table(&own)) }
+        .plots {
+            @for model in &findings.models { (plots::losses(model)) }
+            (plots::histogram(&findings.slice_components))
+        }
+        h2 { "Methods" }
+        p { (comparison.methods) }
+    };
+    document(&findings.study, &body)
 }
 
 fn list(class: &str, items: &[String]) -> Markup {

@@ -124,12 +124,12 @@ impl Division {
 fn site_names<'a>(dataset: &Dataset, sites: &'a Sites) -> anyhow::Result<BTreeSet<&'a String>> {
     ensure!(
         !sites.is_empty(),
-        "the dataset names no sites; give it a tab-separated participants.tsv with a column `site`, or set [data] site"
+        "the dataset names no sites; give its participants.tsv or its list a column `site`, or set [data] site"
     );
     // Such a subject may be from the site that is held out.
     if let Some(case) = dataset.cases.iter().find(|case| !sites.contains_key(&case.subject)) {
         bail!(
-            "the site of {} is unknown; add it to participants.tsv, or to [data] exclude",
+            "the site of {} is unknown; add it to the dataset's participants.tsv or list, or to [data] exclude",
             case.subject
         );
     }

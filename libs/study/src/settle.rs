@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::{Context, bail, ensure};
 use serde::Serialize;
-use willis_dataset::{Dataset, Survey, inspect};
+use willis_dataset::{Dataset, Problems, Survey, inspect};
 
 use crate::samples::Budget;
 use crate::{Model, Pipeline, RunId, Study};
@@ -38,7 +38,31 @@ pub struct PlannedRun {
     pub budget: Budget,
 }
 
+/// A mask that was lost on its way must not shrink a study unnoticed.
+fn report_unlabelled(dataset: &Dataset) {
+    if let [first, ..] = &dataset.unlabelled[..] {
+        tracing::warn!(
+            "cases of {} that have no mask and are left out: {}, such as {}; `willis inspect` lists them",
+            dataset.folder,
+            dataset.unlabelled.len(),
+            first.id
+        );
+    }
+}
+
 impl Study {
+    /// Refuses a dataset that holds one scan under two names, as `inspect` does.
+    pub fn refuse_copies(dataset: &Dataset, surveys: &SurveysByChannels) -> anyhow::Result<()> {
+        let mut problems = Problems::default();
+        for (channels, cases) in surveys {
+            let surveyed = dataset.cases.iter().zip(cases.values());
+            problems
+                .0
+                .extend(dataset.copies(&dataset.find_channels(channels)?, surveyed).into_values());
+        }
+        problems.into_result().map_err(Self::unusable)
+    }
+
     /// The distinct inputs of the models; without any to train, the dataset's own.
     pub fn channel_lists(&self) -> BTreeSet<Vec<String>> {
         let fallback = self.models.is_empty().then_some(&self.dataset.default_channels);
@@ -52,6 +76,7 @@ impl Study {
         data: &SurveysByChannels,
         test: &SurveysByChannels,
     ) -> anyhow::Result<Settled> {
+        [&self.dataset].into_iter().chain(&self.test).for_each(report_unlabelled);
         self.folds = self.division.folds(&self.dataset, data.values().next())?;
         // As in nnU-Net, one plan serves all folds. No test case has a say in it.
         let known: BTreeSet<_> =

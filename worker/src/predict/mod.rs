@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 use willis_dataset::inputs::{self, InputCase, Inputs, Wanted};
-use willis_dataset::{ImageFile, Images, Problem, Problems, compute};
+use willis_dataset::{ImageFile, Images, Problem, Problems, compute, read_volume};
 use willis_engine::{Compute, Predictor, Segmentation, Trained};
 use willis_imaging::{Connectivity, Label, SparseMask, nifti_stem};
 use willis_store::{Digest, Folder};
@@ -173,9 +173,9 @@ impl Work {
     ) -> anyhow::Result<Result<(Predicted, bool), Problems>> {
         let mut files = Vec::new();
         for (file, readings) in case.files {
-            match file.folder.read(&file.name).await {
+            match read_volume(&file.folder, &file.name).await {
                 Ok(bytes) => files.push(ImageFile { address: file.address(), bytes, readings }),
-                Err(error) => return Ok(Err(Problem::new(file.address(), error).into())),
+                Err(problem) => return Ok(Err(problem.into())),
             }
         }
         let digest =

@@ -7,15 +7,18 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use willis_imaging::nifti_stem;
 use willis_store::{Folder, folder_and_name};
 
+pub(crate) use self::names::is_mask_word;
 use self::names::{CaseKey, Content};
 use crate::layout::split_number;
+use crate::volume_file::header_name;
 use crate::{Frames, Problem, Problems, is_hidden};
 
 /// Marks a folder that `predict` has written to, whose files are masks.
 pub const OUTPUT_MARK: &str = ".willis/model.json";
 /// Scans that cannot be read, and so must not be passed over in silence.
-const OTHER_FORMATS: [&str; 6] = [".nrrd", ".mha", ".mhd", ".hdr", ".mgz", ".mnc"];
-const ADVICE: &str = "scans must be .nii or .nii.gz files; convert DICOM with dcm2niix";
+const OTHER_FORMATS: [&str; 5] = [".nrrd", ".mha", ".mhd", ".mgz", ".mnc"];
+const ADVICE: &str =
+    "scans must be .nii or .nii.gz files, or .hdr and .img pairs; convert DICOM with dcm2niix";
 
 /// A model's inputs.
 #[derive(Clone, Copy, Debug)]
@@ -72,6 +75,7 @@ pub async fn list(address: &str, problems: &mut Problems) -> Vec<InputFile> {
         problems.0.push(Problem::new(file, message));
         Vec::new()
     };
+    let address = &*header_name(address).unwrap_or(address.into());
     if nifti_stem(address).is_some() {
         return match folder_and_name(address) {
             Ok((folder, name)) => vec![InputFile { folder, name: name.into(), is_named: true }],
@@ -109,7 +113,7 @@ pub async fn list(address: &str, problems: &mut Problems) -> Vec<InputFile> {
 }
 
 /// The folder and the name without its ending.
-fn folder_and_stem(address: &str) -> (&str, &str) {
+pub(crate) fn folder_and_stem(address: &str) -> (&str, &str) {
     let (folder, name) = address.rsplit_once('/').unwrap_or(("", address));
     (folder, nifti_stem(name).unwrap_or(name))
 }
@@ -202,8 +206,9 @@ impl Wanted<'_> {
 }
 
 /// Each case's name, after as many of its folders as it takes to tell it from the others.
-fn unique_names(cases: Vec<&CaseKey>) -> Vec<String> {
-    let mut folders: Vec<_> = cases.iter().map(|(folder, _)| folder.rsplit('/')).collect();
+pub(crate) fn unique_names(cases: Vec<&CaseKey>) -> Vec<String> {
+    let mut folders: Vec<_> =
+        cases.iter().map(|(folder, _)| folder.rsplit('/').filter(|own| !own.is_empty())).collect();
     let mut names: Vec<_> = cases.iter().map(|(_, name)| name.clone()).collect();
     loop {
         let mut counts: HashMap<_, usize> = HashMap::new();

@@ -40,13 +40,14 @@ pub(super) enum Content {
 }
 
 /// The folder and the name that a case's files have in common.
-pub(super) type CaseKey<'a> = (&'a str, String);
+pub(crate) type CaseKey<'a> = (&'a str, String);
 
 fn contrast(word: &str) -> Option<usize> {
     CONTRASTS.iter().position(|names| names.iter().any(|known| known.eq_ignore_ascii_case(word)))
 }
 
-fn is_mask(word: &str) -> bool {
+/// Whether a file or folder with this word for its kind holds masks.
+pub(crate) fn is_mask_word(word: &str) -> bool {
     MASKS.iter().any(|mask| mask.eq_ignore_ascii_case(word))
 }
 
@@ -74,7 +75,7 @@ pub(super) fn read<'a>(channels: &[String], folder: &'a str, stem: &str) -> (Cas
         return (key(name), Content::Channel(index));
     }
     let words: Vec<_> = stem.split_inclusive(SEPARATORS).collect();
-    if is_mask(folder_name) || words.last().is_some_and(|word| is_mask(word)) {
+    if is_mask_word(folder_name) || words.last().is_some_and(|word| is_mask_word(word)) {
         return (key(&stem), Content::Mask);
     }
     let states_contrasts = channels.iter().all(|channel| contrast(channel).is_some());

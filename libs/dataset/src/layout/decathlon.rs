@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, ensure};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
-use willis_imaging::{Label, Labelling, MAX_LABELS, nifti_stem};
+use serde_json::Value;
+use willis_imaging::nifti_stem;
 use willis_store::Folder;
 
-use super::{Case, Dataset, Incomplete, Layout};
+use super::{Case, Dataset, Incomplete, Layout, Unlabelled, label_table};
 use crate::{Problem, Source};
 
 #[derive(Deserialize)]
@@ -18,7 +18,8 @@ struct Description {
     labels: BTreeMap<u16, String>,
     training: Vec<Pair>,
     #[serde(default)]
-    test: Vec<IgnoredAny>,
+    /// Paths, or objects like those of `training`.
+    test: Vec<Value>,
 }
 
 #[derive(Deserialize)]
@@ -31,16 +32,9 @@ struct Pair {
 pub(super) fn recognise(folder: &Folder, json: &[u8], names: &[&str]) -> anyhow::Result<Dataset> {
     let description: Description = crate::parse_json(json)
         .context("not a Decathlon description with \"modality\", \"labels\" and \"training\"")?;
-    let labels: Vec<_> = (description.labels.into_iter())
-        .filter(|&(value, _)| value != 0)
-        .map(|(value, name)| Label::new(value, name))
-        .collect();
-    ensure!(
-        (1..=MAX_LABELS).contains(&labels.len()),
-        "\"labels\" names {} labels besides the background; 1 to {MAX_LABELS} are possible",
-        labels.len()
-    );
-    let channels: Vec<String> = description.modality.values().cloned().collect();
+    let labelling = label_table::plain(description.labels).context("\"labels\"")?;
+    let channels: Vec<String> =
+        description.modality.values().map(|own| own.trim().into()).collect();
     let distinct: BTreeSet<_> = channels.iter().map(|name| name.to_ascii_lowercase()).collect();
     ensure!(
         !channels.is_empty()
@@ -75,17 +69,16 @@ pub(super) fn recognise(folder: &Folder, json: &[u8], names: &[&str]) -> anyhow:
             problem,
         }));
     }
+    let unlabelled = |entry: &Value| {
+        let file = relative(entry.get("image").unwrap_or(entry).as_str()?);
+        let id = nifti_stem(file.rsplit('/').next()?)?.to_owned();
+        Some(Unlabelled { subject: id.clone(), id, files: vec![file] })
+    };
     Ok(Dataset {
-        folder: folder.clone(),
-        layout: Layout::Decathlon,
-        default_channels: channels.clone(),
-        channels,
-        labelling: Labelling { labels, ignore: None },
-        split_file: None,
         cases,
         incomplete,
-        unlabelled: description.test.len(),
-        hidden_files: 0,
+        unlabelled: description.test.iter().filter_map(unlabelled).collect(),
+        ..Dataset::new(folder, Layout::Decathlon, channels, labelling)
     })
 }
 

@@ -1,32 +1,36 @@
-//! Recognising a dataset from the names of its files.
+//! A dataset's cases, as the names of its files or a list give them.
 
 mod decathlon;
+mod label_table;
+mod list;
 mod named;
 mod nnunet;
+mod recognition;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use serde::{Deserialize, Serialize};
 use willis_imaging::{Connectivity, Labelling};
-use willis_store::{Folder, Roots};
+use willis_store::Folder;
 
+pub(crate) use self::list::SUBJECT;
+pub(crate) use self::named::atlas_cohort;
 pub(crate) use self::nnunet::split_number;
 pub use self::nnunet::{Description, Reader};
+use crate::sites::Participants;
 use crate::slices::Plane;
 use crate::{CaseFiles, Problem, Problems, Source};
 
-/// A run's assignment lists its cases, and a worker maps each into memory; Linux allows a
-/// process 65,530 mappings by default.
-const MAX_CASES: usize = 50_000;
-const DESCRIPTION: &str = "dataset.json";
+/// The name of label 1 where a dataset gives none.
+const UNNAMED_LABEL: &str = "foreground";
 /// The ends of the names of nnU-Net's folders, such as `imagesTr`.
 const TRAINING_PART: &str = "Tr";
 const TEST_PART: &str = "Ts";
 
-/// How a public dataset arranges its files.
+/// How a dataset arranges its files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Layout {
@@ -40,6 +44,10 @@ pub enum Layout {
     Crossmoda,
     /// A folder of `nnUNet_raw`.
     Nnunet,
+    /// Any other dataset whose files are named as in BIDS.
+    Bids,
+    /// A CSV or TSV file that names the files of each case.
+    List,
 }
 
 impl Layout {
@@ -89,6 +97,17 @@ pub struct Case {
     pub mask: String,
 }
 
+/// A scan without a mask, such as one of a challenge's test set.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unlabelled {
+    /// As a [`Case`] would have it.
+    pub id: String,
+    /// Likewise.
+    pub subject: String,
+    /// Its images; at least one.
+    pub files: Vec<String>,
+}
+
 /// A case whose files are missing or ambiguous.
 #[derive(Clone, Debug)]
 struct Incomplete {
@@ -113,10 +132,17 @@ pub struct Dataset {
     /// The labelled cases, sorted by id.
     pub cases: Vec<Case>,
     incomplete: Vec<Incomplete>,
+    /// By case id and channel: images with a rival, which matters only if the channel is used.
+    ambiguous: BTreeMap<(String, String), Problem>,
+    pub(crate) participants: Participants,
     /// The file of the split that comes with it.
     pub split_file: Option<String>,
-    /// Scans of a test set, which have no masks and are left out.
-    pub unlabelled: usize,
+    /// These are left out.
+    pub unlabelled: Vec<Unlabelled>,
+    /// The NIfTI files that are part of no case.
+    pub unused_volumes: Vec<String>,
+    /// Files that are no volumes, such as BIDS's `.json` and `.bval`.
+    pub sidecar_files: usize,
     /// Files like macOS's `._scan.nii.gz`, which are left out.
     pub hidden_files: usize,
 }
@@ -126,60 +152,41 @@ pub fn is_hidden(name: &str) -> bool {
     name.split('/').any(|part| part.starts_with('.') || part == "__MACOSX")
 }
 
+/// `sub-01` for a case named `sub-01_ses-2`.
+fn bids_subject(id: &str) -> Option<&str> {
+    id.split('_').next().filter(|first| first.starts_with("sub-"))
+}
+
+/// A case's predictions are stored under its id.
+fn check_id(id: &str) -> anyhow::Result<()> {
+    ensure!(
+        !id.is_empty()
+            && !id.starts_with('.')
+            && !id.contains(|own: char| own == '/' || own.is_control()),
+        "the case name {id:?} cannot name a file"
+    );
+    Ok(())
+}
+
 impl Dataset {
-    /// Lists a folder or bucket and recognises its layout. The `imagesTs` folder of an nnU-Net raw
-    /// dataset stands for its test cases, whose masks are in `labelsTs`.
-    pub async fn open(address: &str, roots: &Roots) -> anyhow::Result<Self> {
-        let (folder, part) = match roots.open(address)?.to_string().strip_suffix("/imagesTs") {
-            Some(parent) => (roots.open(parent)?, TEST_PART),
-            None => (roots.open(address)?, TRAINING_PART),
-        };
-        let files = folder.list("").await?;
-        ensure!(!files.is_empty(), "{folder} does not exist or holds no files");
-        Self::recognise_part(&folder, &files, part).await?.with_context(|| {
-            let hint = match files.iter().find(|name| name.ends_with("/dataset.json")) {
-                Some(nested) => format!("did you mean the folder of {}?", folder.address(nested)),
-                None => "expected ISLES 2022 (sub-*_dwi.nii.gz and sub-*_msk.nii.gz), ATLAS v2.0 \
-                         (sub-*_T1w.nii.gz and sub-*_mask.nii.gz), CrossMoDA (*_ceT1.nii.gz and *_Label.nii.gz) \
-                         or a Decathlon task or nnU-Net raw dataset (dataset.json)"
-                    .into(),
-            };
-            format!("{folder} is not a dataset in a known layout; {hint}")
-        })
-    }
-
-    /// As [`Self::open`], given the folder's listing; `None` if it is in no known layout.
-    pub async fn recognise(folder: &Folder, files: &[String]) -> anyhow::Result<Option<Self>> {
-        Self::recognise_part(folder, files, TRAINING_PART).await
-    }
-
-    async fn recognise_part(
-        folder: &Folder,
-        files: &[String],
-        part: &str,
-    ) -> anyhow::Result<Option<Self>> {
-        let visible: Vec<&str> =
-            files.iter().map(String::as_str).filter(|name| !is_hidden(name)).collect();
-        let found = if visible.contains(&DESCRIPTION) {
-            let json = folder.read(DESCRIPTION).await?;
-            let dataset = match nnunet::describes(&json) {
-                true => nnunet::recognise(folder, &json, &visible, part),
-                false => decathlon::recognise(folder, &json, &visible),
-            };
-            Some(dataset.with_context(|| folder.address(DESCRIPTION))?)
-        } else {
-            named::recognise(folder, &visible)
-        };
-        let Some(mut dataset) = found else { return Ok(None) };
-        ensure!(
-            part == TRAINING_PART || dataset.layout == Layout::Nnunet,
-            "{folder}/imagesTs has no masks; only an nnU-Net raw dataset can have them, in labelsTs"
-        );
-        let count = dataset.cases.len();
-        ensure!(count <= MAX_CASES, "{folder} has {count} cases; the limit is {MAX_CASES}");
-        dataset.cases.sort_by(|a, b| a.id.cmp(&b.id));
-        dataset.hidden_files = files.len() - visible.len();
-        Ok(Some(dataset))
+    /// Without cases, and with all channels as its default.
+    fn new(folder: &Folder, layout: Layout, channels: Vec<String>, labelling: Labelling) -> Self {
+        Self {
+            folder: folder.clone(),
+            layout,
+            default_channels: channels.clone(),
+            channels,
+            labelling,
+            cases: Vec::new(),
+            incomplete: Vec::new(),
+            ambiguous: BTreeMap::new(),
+            participants: Participants::Absent,
+            split_file: None,
+            unlabelled: Vec::new(),
+            unused_volumes: Vec::new(),
+            sidecar_files: 0,
+            hidden_files: 0,
+        }
     }
 
     /// The case with this id.
@@ -188,11 +195,12 @@ impl Dataset {
         Some(&self.cases[index])
     }
 
-    /// The ids of the case with this name, or of this subject's cases, complete or not.
+    /// The ids of the case with this name, or of this subject's cases, usable or not.
     pub fn ids_named(&self, name: &str) -> Vec<String> {
         let complete = self.cases.iter().map(|case| (&case.id, &case.subject));
         let all = complete.chain(self.incomplete.iter().map(|case| (&case.id, &case.subject)));
-        all.filter(|&(id, subject)| id == name || subject == name)
+        all.chain(self.unlabelled.iter().map(|case| (&case.id, &case.subject)))
+            .filter(|&(id, subject)| id == name || subject == name)
             .map(|(id, _)| id.clone())
             .collect()
     }
@@ -207,6 +215,7 @@ impl Dataset {
         }
         self.cases.retain(|case| !excluded.contains(&case.id));
         self.incomplete.retain(|case| !excluded.contains(&case.id));
+        self.unlabelled.retain(|case| !excluded.contains(&case.id));
         Ok(excluded)
     }
 
@@ -226,6 +235,9 @@ impl Dataset {
     /// The files that make up a case with these channels.
     pub fn files(&self, case: &Case, channels: &[String]) -> Result<CaseFiles, Problem> {
         let source = |channel: &String| {
+            if let Some(problem) = self.ambiguous.get(&(case.id.clone(), channel.clone())) {
+                return Err(problem.clone());
+            }
             case.images.get(channel).cloned().ok_or_else(|| {
                 let message = format!("case {} has this mask but no {channel} image", case.id);
                 Problem::new(self.folder.address(&case.mask), message)

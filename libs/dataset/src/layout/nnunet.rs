@@ -9,7 +9,7 @@ use willis_imaging::{Label, Labelling, MAX_LABELS, nifti_stem};
 use willis_store::Folder;
 
 use super::decathlon::relative;
-use super::{Case, Dataset, Incomplete, Layout, TRAINING_PART};
+use super::{Case, Dataset, Incomplete, Layout, TEST_PART, TRAINING_PART, Unlabelled, check_id};
 use crate::{Problem, Source, parse_json};
 
 const SPLIT: &str = "splits_final.json";
@@ -79,7 +79,9 @@ impl Description {
     /// Reads and checks the file.
     pub fn parse(json: &[u8]) -> anyhow::Result<Self> {
         let written: Written = parse_json(json).context("not an nnU-Net dataset.json")?;
-        let channels: Vec<_> = written.channel_names.values().cloned().collect();
+        // A channel's name chooses its normalisation, which a stray space must not change.
+        let channels: Vec<String> =
+            written.channel_names.values().map(|own| own.trim().into()).collect();
         ensure!(
             !channels.is_empty() && written.channel_names.keys().copied().eq(0..channels.len()),
             "\"channel_names\" must be numbered from 0; found {:?}",
@@ -190,10 +192,14 @@ pub(super) fn recognise(
             .map(|stem| split_number(stem).map_or(stem, |(id, _)| id))
             .collect()
     };
+    let images_of = |part: &str, id: &str| -> Vec<_> {
+        (0..channels.len()).map(|number| format!("images{part}/{id}_{number:04}{ending}")).collect()
+    };
     let by_name = |id: &str| {
-        let images =
-            (0..channels.len()).map(|number| format!("images{part}/{id}_{number:04}{ending}"));
-        (id.into(), Files { images: images.collect(), label: format!("labels{part}/{id}{ending}") })
+        (
+            id.into(),
+            Files { images: images_of(part, id), label: format!("labels{part}/{id}{ending}") },
+        )
     };
     let expected: BTreeMap<String, Files> =
         match description.listed.filter(|_| part == TRAINING_PART) {
@@ -208,10 +214,7 @@ pub(super) fn recognise(
             "case {id} lists {} images for {channels:?}",
             images.len()
         );
-        ensure!(
-            !id.contains('/') && !id.starts_with('.'),
-            "the case name {id:?} cannot name a file"
-        );
+        check_id(&id)?;
         let inside =
             |path: &String| relative(path.strip_prefix(&folder.to_string()).unwrap_or(path));
         let (images, mask): (Vec<_>, _) = (images.iter().map(inside).collect(), inside(&label));
@@ -226,7 +229,7 @@ pub(super) fn recognise(
                 incomplete.push(Incomplete { subject: id.clone(), id, problem });
             }
             None => {
-                let sources = images.into_iter().map(|file| Source { file, frame: 0, frames: 1 });
+                let sources = images.into_iter().map(Source::whole);
                 cases.push(Case {
                     subject: id.clone(),
                     id,
@@ -236,17 +239,18 @@ pub(super) fn recognise(
             }
         }
     }
+    let unlabelled = |id: &str| Unlabelled {
+        id: id.into(),
+        subject: id.into(),
+        files: images_of(TEST_PART, id),
+    };
+    let test = scans(TEST_PART).into_iter().filter(|_| part == TRAINING_PART);
     Ok(Dataset {
-        folder: folder.clone(),
-        layout: Layout::Nnunet,
-        default_channels: channels.clone(),
-        channels,
-        labelling: description.labelling,
         cases,
         incomplete,
         split_file: names.contains(&SPLIT).then(|| folder.address(SPLIT)),
-        unlabelled: if part == TRAINING_PART { scans(super::TEST_PART).len() } else { 0 },
-        hidden_files: 0,
+        unlabelled: test.map(unlabelled).collect(),
+        ..Dataset::new(folder, Layout::Nnunet, channels.clone(), description.labelling)
     })
 }
 

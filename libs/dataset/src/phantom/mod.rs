@@ -151,6 +151,17 @@ impl Phantoms {
                 (format!("imagesTr/phantom_{number:04}.nii.gz"), Content::Image(Contrast::Flair)),
                 (format!("labelsTr/phantom_{number:04}.nii.gz"), Content::RimAndCoreMask),
             ],
+            Layout::Bids => {
+                let stem = format!("sub-{number:04}/anat/sub-{number:04}");
+                vec![
+                    (format!("{stem}_FLAIR.nii.gz"), Content::Image(Contrast::Flair)),
+                    (format!("derivatives/manual/{stem}_label-lesion_mask.nii.gz"), Content::Mask),
+                ]
+            }
+            Layout::List => vec![
+                (format!("scans/phantom_{number:04}.nii.gz"), Content::Image(Contrast::Flair)),
+                (format!("masks/phantom_{number:04}.nii.gz"), Content::Mask),
+            ],
             Layout::Nnunet => vec![
                 (
                     format!("imagesTr/phantom_{number:04}_0000.nii.gz"),
@@ -184,6 +195,14 @@ impl Phantoms {
                 "numTraining": self.cases,
                 "file_ending": ".nii.gz",
             }),
+            Layout::List => {
+                let row = |number| {
+                    let (files, site) = (self.files(number), ["north", "south"][number % 2]);
+                    format!("{},{},P{number:04},{site}\n", files[0].0, files[1].0)
+                };
+                let rows: String = (1..=self.cases).map(row).collect();
+                return Some(("cases.csv".into(), format!("image,mask,subject,site\n{rows}")));
+            }
             _ => return None,
         };
         Some(("dataset.json".into(), format!("{description:#}\n")))

@@ -4,7 +4,7 @@ use ndarray::{ArrayView, ShapeBuilder};
 use nifti::writer::WriterOptions;
 use nifti::{DataElement, NiftiHeader};
 
-use super::NiftiError;
+use super::{Header, NiftiError};
 use crate::grid::{Affine, Grid};
 
 const UNITS_MILLIMETRE: u8 = 2;
@@ -37,7 +37,8 @@ impl Geometry {
     }
 
     /// Takes the geometry alone: a header's free text can name the patient.
-    pub(super) fn of(source: &NiftiHeader, dims: &[u16]) -> Result<Self, NiftiError> {
+    pub(super) fn of(header: &Header) -> Result<Self, NiftiError> {
+        let (source, dims) = (&header.fields, header.sides());
         let shape = [0, 1, 2].map(|axis| dims.get(axis).map_or(1, |&side| side.into()));
         let header = Box::new(NiftiHeader {
             pixdim: source.pixdim,
@@ -62,6 +63,11 @@ impl Geometry {
     /// The grid.
     pub fn grid(&self) -> &Grid {
         &self.grid
+    }
+
+    /// Whether the header says where the volume lies, and not only how large its voxels are.
+    pub fn has_transform(&self) -> bool {
+        self.header.sform_code > 0 || self.header.qform_code > 0
     }
 
     /// The bytes of a `.nii.gz` file that holds one or more frames of `voxels` on this grid.

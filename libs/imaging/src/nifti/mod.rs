@@ -1,27 +1,30 @@
-//! Single-file NIfTI-1, plain or gzipped, from and to bytes.
+//! NIfTI-1 and NIfTI-2, plain or gzipped, from bytes; and NIfTI-1 to bytes.
 
 mod geometry;
+mod header;
 mod runs;
 
 use std::io::{self, Read};
 
 use flate2::read::MultiGzDecoder;
-use nifti::{InMemNiftiVolume, NiftiHeader, NiftiType};
+use nifti::{InMemNiftiVolume, NiftiType};
 
 pub use self::geometry::Geometry;
+use self::header::Header;
+pub use self::header::join_pair;
 pub use self::runs::Runs;
 use crate::{Grid, GridError};
 
-const HEADER_BYTES: usize = 348;
-/// The header, and the four bytes that announce extensions.
-const FIRST_VOXEL_OFFSET: usize = 352;
 /// Over all frames of a file. A 1024 x 1024 x 1024 volume has this many.
-const MAX_VOXELS: u128 = 1 << 30;
+const MAX_VOXELS: usize = 1 << 30;
+/// The longest side that NIfTI-1, in which masks are written, can state.
+const MAX_SIDE: usize = i16::MAX as usize;
 
-/// A file's name without `.nii` or `.nii.gz`, if it ends so.
+/// A file's name without its ending, if it is a single NIfTI file or the header of a pair.
 pub fn nifti_stem(name: &str) -> Option<&str> {
     let lower = name.to_ascii_lowercase();
-    let stem = lower.strip_suffix(".nii.gz").or(lower.strip_suffix(".nii"))?;
+    let plain = lower.strip_suffix(".gz").unwrap_or(&lower);
+    let stem = plain.strip_suffix(".nii").or(plain.strip_suffix(".hdr"))?;
     Some(&name[..stem.len()])
 }
 
@@ -29,14 +32,27 @@ pub fn nifti_stem(name: &str) -> Option<&str> {
 #[derive(Debug, thiserror::Error)]
 pub enum NiftiError {
     /// Too short, or without the format's marks.
-    #[error("it is not a NIfTI-1 file")]
+    #[error("it is not a NIfTI file, or ends within its header")]
     NotNifti,
-    /// A valid file of a kind that cannot be read.
-    #[error("{0} cannot be read; save it as a single NIfTI-1 file of real numbers")]
-    Unsupported(String),
+    /// NIfTI's predecessor.
+    #[error(
+        "it is in the Analyze format, which does not tell left from right; convert it to NIfTI"
+    )]
+    Analyze,
+    /// The header of a pair, by itself.
+    #[error("it is a header with no image file; a pair is named NAME.hdr and NAME.img")]
+    NoImage,
+    /// A valid file whose voxels are of this kind.
+    #[error("its voxels are {0}; save it with one real number of up to 64 bits for each")]
+    Unsupported(&'static str),
+    /// The header's `dim` is no number of axes followed by their lengths.
+    #[error("its header is invalid (dim = {0:?} is not a shape)")]
+    Shape([i64; 8]),
     /// More voxels than any scan has.
-    #[error("its shape {0:?} exceeds the limit of {MAX_VOXELS} voxels")]
-    TooLarge(Vec<u16>),
+    #[error(
+        "its shape {0:?} exceeds the limit of {MAX_VOXELS} voxels, or of {MAX_SIDE} along an axis"
+    )]
+    TooLarge(Vec<i64>),
     /// The file ends early.
     #[error("it is cut short: the header promises {expected} bytes of voxels, but {found} follow")]
     Truncated {
@@ -69,7 +85,7 @@ pub struct Scan {
 
 /// A file's voxels as it stores them.
 struct Stored {
-    header: NiftiHeader,
+    header: Header,
     geometry: Geometry,
     data_type: NiftiType,
     raw: Vec<u8>,
@@ -79,21 +95,23 @@ impl Stored {
     /// Memory follows what the file holds, not what its header claims.
     fn decode(bytes: &[u8]) -> Result<Self, NiftiError> {
         let mut file = decompressed(bytes);
-        let header = parse_header(&read_up_to(&mut file, HEADER_BYTES)?)?;
-        let dims = header.dim().map_err(NiftiError::Format)?;
-        let voxel_count: u128 = dims.iter().map(|&side| u128::from(side)).product();
-        if voxel_count > MAX_VOXELS {
-            return Err(NiftiError::TooLarge(dims.to_vec()));
+        let header = Header::read(&mut file)?;
+        if header.is_of_pair {
+            return Err(NiftiError::NoImage);
         }
-        let geometry = Geometry::of(&header, dims)?;
-        let data_type = header.data_type().map_err(NiftiError::Format)?;
+        let (geometry, data_type) = (Geometry::of(&header)?, header.data_type()?);
 
-        let extensions = (header.vox_offset as usize).max(FIRST_VOXEL_OFFSET) - HEADER_BYTES;
-        skip(&mut file, extensions as u64)?;
-        let expected = voxel_count as usize * data_type.size_of();
-        let raw = read_up_to(&mut file, expected)?;
-        if raw.len() < expected {
-            return Err(NiftiError::Truncated { expected, found: raw.len() });
+        skip(&mut file, header.gap())?;
+        let voxel_count: usize = header.sides().iter().map(|&side| usize::from(side)).product();
+        let (expected, mut raw) = (voxel_count * data_type.size_of(), Vec::new());
+        match file.by_ref().take(expected as u64).read_to_end(&mut raw) {
+            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
+                return Err(NiftiError::Damaged(error));
+            }
+            _ if raw.len() < expected => {
+                return Err(NiftiError::Truncated { expected, found: raw.len() });
+            }
+            _ => {}
         }
         // Gzip's checksum is only verified at the end of the stream.
         skip(&mut file, u64::MAX)?;
@@ -127,8 +145,7 @@ impl Scan {
 impl Geometry {
     /// Reads no further than a file's header.
     pub fn decode(bytes: &[u8]) -> Result<Self, NiftiError> {
-        let header = parse_header(&read_up_to(decompressed(bytes), HEADER_BYTES)?)?;
-        Self::of(&header, header.dim().map_err(NiftiError::Format)?)
+        Self::of(&Header::read(decompressed(bytes))?)
     }
 }
 
@@ -150,30 +167,21 @@ fn skip(file: impl Read, count: u64) -> Result<u64, NiftiError> {
     io::copy(&mut file.take(count), &mut io::sink()).map_err(NiftiError::Damaged)
 }
 
-fn parse_header(bytes: &[u8]) -> Result<NiftiHeader, NiftiError> {
-    let unsupported = |kind: &str| Err(NiftiError::Unsupported(kind.into()));
-    match (bytes.get(4..8), bytes.get(344..348)) {
-        (_, Some(b"n+1\0")) => NiftiHeader::from_reader(bytes).map_err(NiftiError::Format),
-        (_, Some(b"ni1\0")) => unsupported("a header and image pair"),
-        (Some(b"n+2\0" | b"ni2\0"), _) => unsupported("NIfTI-2"),
-        _ => Err(NiftiError::NotNifti),
-    }
-}
-
 /// Scales in 64-bit floating point. The `nifti` crate's own conversions cast to the target type
 /// first, which empties masks that are stored as scaled integers.
 fn scaled_voxels(
-    header: &NiftiHeader,
+    header: &Header,
     data_type: NiftiType,
     raw: Vec<u8>,
 ) -> Result<Vec<f32>, NiftiError> {
     // Writers mark "no scaling" with a slope of 0 or NaN.
-    let (slope, intercept) = match (f64::from(header.scl_slope), f64::from(header.scl_inter)) {
-        (slope, _) if slope == 0.0 || !slope.is_finite() => (1.0, 0.0),
-        (slope, intercept) if !intercept.is_finite() => (slope, 0.0),
+    let [slope, intercept] = match header.scaling {
+        [slope, _] if slope == 0.0 || !slope.is_finite() => [1.0, 0.0],
+        [slope, intercept] if !intercept.is_finite() => [slope, 0.0],
         scaling => scaling,
     };
-    let volume = InMemNiftiVolume::from_raw_data(header, raw).map_err(NiftiError::Format)?;
+    let volume =
+        InMemNiftiVolume::from_raw_data(&header.fields, raw).map_err(NiftiError::Format)?;
     macro_rules! scale {
         ($stored:ty) => {{
             let stored = volume.into_nifti_typed_data::<$stored>().map_err(NiftiError::Format)?;
@@ -191,6 +199,6 @@ fn scaled_voxels(
         NiftiType::Int64 => scale!(i64),
         NiftiType::Float32 => scale!(f32),
         NiftiType::Float64 => scale!(f64),
-        other => Err(NiftiError::Unsupported(format!("voxels of type {other:?}"))),
+        other => unreachable!("the header refuses {other:?}"),
     }
 }

@@ -1,9 +1,7 @@
 //! Reading a mask without ever holding a number for each voxel.
 
-use super::{Geometry, NiftiError, Stored, scaled_voxels};
+use super::{Geometry, MAX_SIDE, NiftiError, Stored, scaled_voxels};
 
-/// The longest side that a header can state.
-const MAX_SIDE: usize = i16::MAX as usize;
 /// Bytes that are compared at once.
 const BLOCK: usize = 128;
 
@@ -33,7 +31,7 @@ impl Runs {
         }
         let mut values = Vec::with_capacity(lengths.len());
         for row in firsts.chunks(MAX_SIDE * size) {
-            header.dim = [1, (row.len() / size) as u16, 1, 1, 1, 1, 1, 1];
+            header.fields.dim = [1, (row.len() / size) as u16, 1, 1, 1, 1, 1, 1];
             values.extend(scaled_voxels(&header, data_type, row.into())?);
         }
         Ok(Self { geometry, values, lengths })
