@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
+use willis_dataset::{check_legible, decode_text};
 use willis_store::resolve_address;
 
 use crate::settings::Keys;
+use crate::spelling;
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -25,7 +27,10 @@ impl Origin {
     /// Reads a file of this user.
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         check_size(std::fs::metadata(path)?.len())?;
-        let text = std::fs::read_to_string(path).context("cannot read it as UTF-8 text")?;
+        let text = decode_text(&std::fs::read(path)?).into_owned();
+        for (number, line) in (1..).zip(text.lines()) {
+            check_legible(line).with_context(|| format!("line {number}"))?;
+        }
         let base = std::path::absolute(path)?.parent().unwrap_or(path).into();
         Ok(Self { text, base, home: std::env::home_dir() })
     }
@@ -102,7 +107,7 @@ impl StudyFile {
     /// Parses a study file's text.
     pub fn parse(Origin { text, base, home }: &Origin) -> anyhow::Result<Self> {
         check_size(text.len() as u64)?;
-        let mut file: Self = toml::from_str(text)?;
+        let mut file: Self = spelling::parse(text)?;
         let tables = file.models.iter_mut().chain([&mut file.train]);
         let inits = tables
             .flat_map(|keys| [&mut keys.init, &mut keys.predictions, &mut keys.test_predictions])

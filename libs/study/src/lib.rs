@@ -22,6 +22,7 @@ mod samples;
 mod schedule;
 mod settings;
 mod settle;
+mod spelling;
 mod study;
 mod unet;
 
