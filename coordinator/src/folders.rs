@@ -225,8 +225,9 @@ impl Compared {
         declared: Option<Labelling>,
         connectivity: Connectivity,
     ) -> Result<Self, Problem> {
-        let grid = truth.1.geometry.grid();
-        let aligned = prediction.1.sparse().aligned_to(grid).map_err(|error| {
+        // In the prediction's order, as a study scores it, so that even the sums' rounding agrees.
+        let grid = prediction.1.geometry.grid();
+        let aligned = truth.1.sparse().aligned_to(grid).map_err(|error| {
             Problem::new(&prediction.0, format!("it is not on the grid of {}: {error}", truth.0))
         })?;
         let note = |(address, mask): &(String, Mask)| {
@@ -235,7 +236,7 @@ impl Compared {
         let present =
             || plain_labels(&[&truth.1.labels.present[..], &prediction.1.labels.present].concat());
         let Labelling { labels, ignore } = declared.unwrap_or_else(present);
-        let pair = Pair { truth: truth.1.sparse(), prediction: aligned };
+        let pair = Pair { truth: aligned, prediction: prediction.1.sparse() };
         Ok(Self {
             overlap: Overlap::count(&pair, &Rules { labels, ignore, connectivity }),
             notes: [&truth, &prediction].into_iter().filter_map(note).collect(),
