@@ -79,7 +79,7 @@ pub struct Phantom {
     /// The number of cases
     #[arg(long, value_name = "N")]
     pub cases: usize,
-    /// isles, atlas, decathlon, crossmoda or nnunet
+    /// isles, atlas, decathlon, crossmoda, nnunet, bids or list
     #[arg(long, default_value = "isles")]
     pub layout: Layout,
     /// mixed, or embolic: tiny, scattered and sometimes absent
@@ -214,7 +214,7 @@ pub struct Resources {
 
 #[derive(Args)]
 pub struct Score {
-    /// A folder of true masks, or a dataset
+    /// A folder of true masks, a dataset, or a list of cases
     #[arg(long, value_name = "DIR")]
     pub truth: String,
     /// A folder of predicted masks with the same names

@@ -73,8 +73,6 @@ pub(crate) async fn conduct(
     starting: Starting,
 ) -> anyhow::Result<(Report, Findings)> {
     venue.tracker.list_runs(&study);
-    let best = |needs| venue.cluster.look().best_precision(needs, Instant::now());
-    records::settle_precisions(&venue.store, &mut study, best).await?;
     let data = PreparedData::gather(&mut study, &venue).await?;
     tracing::info!("prepared {} cases; {} were in the store already", data.fresh, data.reused);
     let wants = wants_by_model(&study, &venue).await?;
@@ -121,6 +119,9 @@ async fn wants_by_model(study: &Study, venue: &Venue) -> anyhow::Result<BTreeMap
     let of_model = |Model { name, needs, settings, .. }: &Model| {
         let on_device = Needs { device: needs.device.or(device), ..needs.clone() };
         let wants = Wants::new(venue.owner.clone(), on_device, settings.precision);
+        if wants.needs.device == Some(DeviceKind::Cuda) {
+            tracing::info!("{name} trains in {}", settings.precision.name());
+        }
         // No other worker is going to join.
         if let Mode::Local { workers } = venue.mode {
             let least = needs.min_workers;

@@ -1,6 +1,7 @@
 //! From scans to prepared cases: survey, plan, record, prepare.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Instant;
 
 use futures::{StreamExt, TryStreamExt};
 use serde::Serialize;
@@ -13,6 +14,7 @@ use willis_store::{Digest, Folder};
 use willis_study::{Job, Pipeline, PreparedCase, Settled, Study, SurveysByChannels};
 
 use crate::conduct::{Mode, Venue, order_for};
+use crate::pool::Cluster;
 use crate::records;
 
 /// By case id.
@@ -46,7 +48,7 @@ impl PreparedData {
             deal(venue, &order, data, files.into_iter().map(Job::Survey).collect(), "surveying")
                 .await
         };
-        let mut data = Self::settle(study, &venue.store, on_workers).await?;
+        let mut data = Self::settle(study, &venue.store, &venue.cluster, on_workers).await?;
 
         let (dataset, mut work) = (&study.dataset, BTreeMap::new());
         for pipeline in data.settled.pipelines.values() {
@@ -91,19 +93,20 @@ impl PreparedData {
     }
 
     /// Refuses a study whose name stands for other data or settings, without waiting for a worker.
-    pub async fn check(mut study: Study, store: &Folder) -> anyhow::Result<()> {
+    pub async fn check(mut study: Study, store: &Folder, cluster: &Cluster) -> anyhow::Result<()> {
         let here = async |data: &Folder, files: Vec<_>| {
             let surveys =
                 futures::stream::iter(files).map(|files| Survey::through(store, data, files));
             Ok(surveys.buffered(cases_at_once(available_threads())).try_collect().await?)
         };
-        Self::settle(&mut study, store, here).await.map(drop)
+        Self::settle(&mut study, store, cluster, here).await.map(drop)
     }
 
     /// Without any prepared case yet.
     async fn settle(
         study: &mut Study,
         store: &Folder,
+        cluster: &Cluster,
         surveyor: impl Surveyor,
     ) -> anyhow::Result<Self> {
         let surveys = survey(&study.dataset, study.channel_lists(), &surveyor).await?;
@@ -117,6 +120,9 @@ impl PreparedData {
             Study::refuse_copies(&study.dataset, &surveys)?;
             study.test.iter().try_for_each(|test| Study::refuse_copies(test, &test_surveys))?;
         }
+        // Only now, when the workers of a new cluster have joined.
+        let best = |needs| cluster.look().best_precision(needs, Instant::now());
+        records::settle_precisions(store, study, best).await?;
         let settled = study.settle(&surveys, &test_surveys)?;
         records::check_or_record(store, study, &surveys).await?;
         Ok(Self { surveys, test_surveys, settled, inputs: HashMap::new(), fresh: 0, reused: 0 })

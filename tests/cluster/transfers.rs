@@ -16,7 +16,7 @@ const GRPC_DEFAULT_LIMIT: usize = 4 << 20;
 async fn a_mask_and_a_model_may_be_larger_than_grpc_allows_by_default() {
     let cluster = Cluster::start();
     let address = Address::new(&cluster.url, &cluster.worker_token.parse().unwrap()).unwrap();
-    let mask = JobDone { file: vec![7; GRPC_DEFAULT_LIMIT + 1].into(), ..JobDone::default() };
+    let mask = JobDone { file: vec![7; GRPC_DEFAULT_LIMIT + 1], ..JobDone::default() };
     WorkersClient::new(address.connection()).deliver(mask).await.unwrap();
 
     let _worker = cluster.worker("a");

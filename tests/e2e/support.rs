@@ -63,7 +63,9 @@ impl Lab {
         // These tests are of the CPU, also on a machine with GPUs.
         command.env("CUDA_VISIBLE_DEVICES", "").env("TMPDIR", self.0.path());
         command.env("XDG_CONFIG_HOME", self.path("config"));
-        for variable in ["COORDINATOR", "TOKEN", "SECRET", "SECRET_FILE", "LOG_FORMAT"] {
+        for variable in
+            ["COORDINATOR", "TOKEN", "TOKEN_FILE", "SECRET", "SECRET_FILE", "LOG_FORMAT"]
+        {
             command.env_remove(format!("WILLIS_{variable}"));
         }
         command

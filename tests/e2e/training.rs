@@ -1,7 +1,6 @@
 //! Studies that run to their end.
 
 use serde_json::{Value, json};
-use willis_imaging::{Geometry, Grid};
 
 use crate::support::{
     Lab, TINY, isles_file, largest_difference, path_in, volume_dice, voxels, weights_file,
@@ -46,6 +45,20 @@ fn one_two_and_three_workers_agree_up_to_rounding() {
 }
 
 #[test]
+fn a_processor_refuses_bf16_and_takes_auto_for_f32() {
+    let lab = Lab::with_data("isles");
+    let keys = "width = 4\nsize = [16, 16]\nbatch = 2\nsteps = 1";
+    lab.study(&format!("{keys}\nprecision = 'bf16'"));
+    lab.refuses("train study.toml --store refused --device cpu", &["no worker computes in bf16"]);
+    lab.refuses("bench step --model unet-2d --device cpu --precision bf16", &["needs a GPU"]);
+    // A model that differed from the recorded one would be refused.
+    for precision in ["auto", "f32"] {
+        lab.study(&format!("{keys}\nprecision = '{precision}'"));
+        assert_eq!(lab.train("store", 1)["runs"][0]["state"], "finished");
+    }
+}
+
+#[test]
 fn gradients_in_bf16_stay_close_and_are_declared() {
     let lab = Lab::with_data("isles");
     let [exact, rounded] = ["f32", "bf16"].map(|wire| {
@@ -81,17 +94,6 @@ fn runs_fill_the_workers_and_a_second_study_prepares_nothing() {
     assert_eq!(second["runs"][0]["slots_per_worker"], json!([1, 1]));
 }
 
-/// The volume with its third axis stored first and reversed, and the anatomy where it was.
-fn restored(lab: &Lab, name: &str, change: impl Fn(f32) -> f32) -> Vec<u8> {
-    let scan = lab.scan(name);
-    let [nx, ny, nz] = scan.grid().shape();
-    let affine =
-        scan.grid().affine().map(|[x, y, z, origin]| [-z, x, y, origin + z * (nz - 1) as f64]);
-    let voxel = |i: usize| change(voxels(&scan)[i / nz + nx * ny * (nz - 1 - i % nz)]);
-    let geometry = Geometry::new(Grid::new([nz, nx, ny], affine).unwrap());
-    geometry.encode(&(0..nx * ny * nz).map(voxel).collect::<Vec<_>>()).unwrap()
-}
-
 #[test]
 fn two_labels_are_learnt_in_any_storage_order_and_numbering() {
     let lab = Lab::new();
@@ -110,8 +112,8 @@ fn two_labels_are_learnt_in_any_storage_order_and_numbering() {
     for case in 1..=9 {
         let [image, mask] = ["imagesTr", "labelsTr"]
             .map(|folder| format!("data/{folder}/phantom_{case:04}.nii.gz"));
-        lab.write(&image, restored(&lab, &image, |value| value));
-        lab.write(&mask, restored(&lab, &mask, renumber));
+        lab.write(&image, lab.restored(&image, |value| value));
+        lab.write(&mask, lab.restored(&mask, renumber));
     }
     let description = std::fs::read_to_string(lab.path("data/dataset.json")).unwrap();
     lab.write(
@@ -127,7 +129,7 @@ fn two_labels_are_learnt_in_any_storage_order_and_numbering() {
     for case in turned["cases"].as_object().unwrap().keys() {
         let [plain, turned] = [&plain, &turned]
             .map(|run| path_in(&run["predictions"]).join(format!("{case}.nii.gz")));
-        lab.write("expected.nii.gz", restored(&lab, plain.to_str().unwrap(), renumber));
+        lab.write("expected.nii.gz", lab.restored(plain.to_str().unwrap(), renumber));
         let (expected, found) = (lab.scan("expected.nii.gz"), lab.scan(turned));
         assert!(found.grid() == expected.grid() && voxels(&found) == voxels(&expected));
     }

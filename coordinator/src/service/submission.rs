@@ -113,10 +113,10 @@ impl Service {
             && let Ok(earlier) = self.resolve(&replaced.submission).await
         {
             // One that is unusable has no meaning to keep.
-            let _ = PreparedData::check(earlier, &self.store).await;
+            let _ = PreparedData::check(earlier, &self.store, &self.cluster).await;
         }
         if self.is_recorded(&study.name).await? {
-            PreparedData::check(study.clone(), &self.store).await?;
+            PreparedData::check(study.clone(), &self.store, &self.cluster).await?;
         }
         Ok(())
     }
