@@ -4,9 +4,9 @@
 #   podman build -f Containerfile --target cuda -t willis:0.1.0-cuda .
 
 # The base needs a shell, libstdc++, and a glibc that is no older than the Rust image's.
-ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
-ARG RUST_IMAGE=docker.io/library/rust:1.95-bookworm
-ARG PYTHON_IMAGE=docker.io/library/python:3.13-slim-bookworm
+ARG BASE_IMAGE=debian:bookworm-slim
+ARG RUST_IMAGE=rust:1.95-bookworm
+ARG PYTHON_IMAGE=python:3.13-slim-bookworm
 # To pack a binary that is built already, name an image that has it as /out/bin/willis, and root
 # certificates in /etc/ssl/certs.
 ARG CPU_BUILD=cpu-build

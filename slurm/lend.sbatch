@@ -22,6 +22,9 @@ if ((${SLURM_GPUS_ON_NODE:-$SLURM_NTASKS_PER_NODE} != SLURM_NTASKS_PER_NODE)); t
     exit 2
 fi
 
+# The user's own token, if that is exported too, would come before the workers'.
+[[ -z ${WILLIS_TOKEN_FILE:-} ]] || unset WILLIS_TOKEN
+
 # After scancel, this script has to outlast the workers' saving.
 trap : TERM
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --export=ALL --kill-on-bad-exit=0 --wait=0 \

@@ -63,8 +63,10 @@ spec:
           resources: {{ toJson .Values.coordinator.resources }}
           volumeMounts:
             - {name: study, mountPath: /study}
+            - {name: tmp, mountPath: /tmp}
             {{- include "willis.storageMounts" . | indent 12 }}
       {{- include "willis.workerPod" (list . $pool) | nindent 6 }}
+        - {name: tmp, emptyDir: {}}
         - name: study
           downwardAPI:
             items:

@@ -246,6 +246,16 @@ async fn bids_labels_come_from_the_table_above_the_masks_and_are_never_mixed() {
         (vec![4, 10], vec!["sub-2_T1w.img".into()])
     );
 
+    let files = ["sub-1_T1w.nii", "sub-1_dseg.nii", "sub-2_T1w.nii", "sub-2_dseg.nii"];
+    let with_second = async |second| {
+        open(&files, &[("sub-1_dseg.tsv", "index\tname\n1\tcore\n"), ("sub-2_dseg.tsv", second)])
+            .await
+    };
+    let both = with_second("index\tname\n1\tCore\n2\trim\n").await.unwrap();
+    assert_eq!(both.labelling.values(), [1, 2]);
+    let error = with_second("index\tname\n1\trim\n2\tcore\n").await.err().unwrap();
+    assert!(error.to_string().contains("but sub-2_dseg.tsv calls it \"rim\""), "{error}");
+
     let mixed = ["sub-1_T1w", "sub-1_label-GM_mask", "sub-2_T1w", "sub-2_label-WM_mask"];
     let error = open(&mixed.map(|name| format!("{name}.nii")), &[]).await.err().unwrap();
     assert!(error.to_string().contains(r#"{"GM", "WM"}"#), "{error}");
@@ -273,6 +283,22 @@ async fn a_list_names_files_anywhere_and_keeps_one_persons_visits_together() {
     );
     assert_eq!(unlabelled(&dataset), ["new"]);
     assert_eq!(dataset.sites(None).await.unwrap(), [("Müller A".into(), "North".into())].into());
+}
+
+#[tokio::test]
+async fn a_list_loses_no_channel_of_another_format_and_no_subject_that_folders_name() {
+    let dataset = open_list("image_dwi,image_flair,mask\na.nii,a.nrrd,m.nii").await.unwrap();
+    assert!(dataset.layout_problems().0[0].message.contains("a.nrrd"));
+
+    let rows = ["sub-01/ses-1", "sub-02/ses-1", "sub-01/ses-2"]
+        .map(|own| format!("\n{own}/t1.nii,{own}/m.nii"));
+    let visits = open_list(&format!("image,mask{}", rows.concat())).await.unwrap();
+    let mut subjects = Vec::from_iter(visits.cases.iter().map(|case| &*case.subject));
+    subjects.sort();
+    assert_eq!(subjects, ["sub-01", "sub-01", "sub-02"]);
+
+    let other = open_list("id,subject,image,mask\na,sub-02_ses-9,a.nii,b.nii").await.unwrap();
+    assert_eq!(visits.subject_shared_with(&other), Some("sub-02"));
 }
 
 #[tokio::test]
@@ -307,6 +333,7 @@ async fn a_lists_faults_are_named_with_their_lines() {
         ),
         ("\nimage,mask,subjet\na.nii,b.nii,1", "line 2: unknown column \"subjet\""),
         ("image,mask,person\na.nii,b.nii,1", "[\"person\"]"),
+        ("image,mask,label\na.nii,brain.nii,lesion.nii", "both \"mask\" and \"label\""),
         ("image,mask\na.nii,s3://bucket/b.nii", "one bucket"),
     ] {
         let error = format!("{:#}", open_list(text).await.err().unwrap());

@@ -59,6 +59,8 @@ impl Study {
         if let Some(test) = &mut test {
             let own: Vec<_> =
                 names.iter().filter(|name| !test.ids_named(name).is_empty()).cloned().collect();
+            // Such as nnU-Net's imagesTs, which training sees without their masks.
+            dataset.unlabelled.retain(|case| test.case(&case.id).is_none());
             test.exclude(&own)?;
             names.retain(|name| !own.contains(name) || !dataset.ids_named(name).is_empty());
         }
@@ -244,11 +246,9 @@ fn check_test_set(test: &Dataset, dataset: &Dataset, models: &[Model]) -> anyhow
             names(dataset)
         );
     }
-    if let Some(case) = test.cases.iter().find(|case| !dataset.ids_named(&case.subject).is_empty())
-    {
+    if let Some(subject) = dataset.subject_shared_with(test) {
         tracing::warn!(
-            "[data] test and [data] path both have a subject {}; if that is one person, exclude it",
-            case.subject
+            "[data] test and [data] path both have a subject {subject}; if that is one person, exclude it"
         );
     }
     models.iter().try_for_each(|model| test.find_channels(&model.settings.channels).map(drop))

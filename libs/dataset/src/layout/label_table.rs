@@ -11,6 +11,10 @@ pub(super) const NAMES: [&str; 2] = ["dseg.tsv", "dseg.csv"];
 const VALUE: [&str; 2] = ["index", "value"];
 const NAME: [&str; 1] = ["name"];
 
+pub(super) fn is_named(file: &str) -> bool {
+    NAMES.iter().any(|own| file.ends_with(own))
+}
+
 /// The table in the nearest folder above a mask.
 pub(super) fn nearest<'a>(names: &[&'a str], mask: &str) -> Option<&'a str> {
     let depth = |name: &'a str| {

@@ -84,7 +84,11 @@ fn read(
     for ((row, entry), name) in table.rows.iter().zip(entries).zip(names) {
         let cell = |column: Option<usize>| column.map_or(Ok(None), |column| row.get(column));
         let (id, stated) = (cell(columns.id)?.map_or(name, String::from), cell(columns.subject)?);
-        let subject = stated.or(bids_subject(&id)).unwrap_or(&id);
+        // An id has only as much of its path as makes it unique.
+        let in_path = entry.as_ref().ok().and_then(|own| {
+            own.images[0].1[parent.len()..].rsplit('/').skip(1).find_map(bids_subject)
+        });
+        let subject = stated.or(bids_subject(&id)).or(in_path).unwrap_or(&id);
         // Two spellings of one person must not end on both sides of a fold.
         let subject = spellings.entry(folded(subject)).or_insert(subject.to_owned()).clone();
         subjects.push(subject.clone());
@@ -141,12 +145,21 @@ fn is_volume(path: &str) -> bool {
     nifti_stem(path).is_some() || header_name(path).is_some()
 }
 
+/// Whether it ends as a file's name does, or has folders, unlike `3.5` and `n/a`.
+fn is_other_file(cell: &str) -> bool {
+    let is_ending =
+        |own: &str| (2..=5).contains(&own.len()) && own.chars().all(char::is_alphabetic);
+    cell.rsplit_once('.').is_some_and(|own| is_ending(own.1))
+        || cell.matches(['/', '\\']).count() > 1 && cell.contains(char::is_alphabetic)
+}
+
 impl Columns {
     fn of(table: &Table) -> anyhow::Result<Self> {
         let (Row { line, cells: header }, mut images) = (&table.header, Vec::new());
-        // Unlike `image_flair`, `image_quality` is no channel.
+        // Unlike `image_flair`, `image_quality` is no channel. Other formats count, to be refused by name.
         let has_volumes = |column: usize| {
-            table.rows.iter().any(|row| row.cells.get(column).is_some_and(|own| is_volume(own)))
+            let mut cells = table.rows.iter().filter_map(|row| row.cells.get(column));
+            cells.any(|own| is_volume(own) || is_other_file(own))
         };
         for (column, name) in header.iter().enumerate() {
             if let Some(channel) = channel(name).filter(|_| has_volumes(column)) {
@@ -156,7 +169,18 @@ impl Columns {
         if images.is_empty() {
             images.push((IMAGE.into(), table.require(&[IMAGE])?));
         }
-        let (mask, subject) = (table.require(&MASK)?, table.find(&SUBJECT)?);
+        let masks =
+            (0..header.len()).filter(|&own| MASK.contains(&&*header[own]) && has_volumes(own));
+        let mask = match masks.collect::<Vec<_>>()[..] {
+            [] => table.require(&MASK)?,
+            [mask] => mask,
+            [first, second, ..] => bail!(
+                "line {line}: both {:?} and {:?} hold masks; rename the one that is not to be learnt",
+                header[first],
+                header[second]
+            ),
+        };
+        let subject = table.find(&SUBJECT)?;
         // Taking each case for a person of its own would let one person's visits leak across folds.
         let others: Vec<_> = (header.iter().enumerate())
             .filter(|&(column, name)| !name.is_empty() && !is_known(name) && !has_volumes(column))

@@ -200,9 +200,20 @@ impl Dataset {
         let complete = self.cases.iter().map(|case| (&case.id, &case.subject));
         let all = complete.chain(self.incomplete.iter().map(|case| (&case.id, &case.subject)));
         all.chain(self.unlabelled.iter().map(|case| (&case.id, &case.subject)))
-            .filter(|&(id, subject)| id == name || subject == name)
+            .filter(|&(id, subject)| {
+                id == name || subject == name || bids_subject(id) == Some(name)
+            })
             .map(|(id, _)| id.clone())
             .collect()
+    }
+
+    /// A person who has labelled cases in both, as far as names tell.
+    pub fn subject_shared_with<'a>(&self, other: &'a Self) -> Option<&'a str> {
+        fn person(case: &Case) -> &str {
+            bids_subject(&case.subject).unwrap_or(&case.subject)
+        }
+        let own: BTreeSet<_> = self.cases.iter().map(person).collect();
+        other.cases.iter().map(person).find(|subject| own.contains(subject))
     }
 
     /// Leaves out the named cases or subjects, with their problems. Returns the cases' ids.

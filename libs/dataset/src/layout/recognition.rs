@@ -1,6 +1,6 @@
 //! From an address to a dataset: telling its layout, and accounting for the files that it leaves out.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anyhow::{Context, ensure};
 use willis_imaging::nifti_stem;
@@ -12,7 +12,7 @@ use super::{
 };
 use crate::sites::Participants;
 use crate::table::is_table;
-use crate::text::{Keys, check_legible};
+use crate::text::{Keys, check_legible, folded};
 use crate::volume_file::header_name;
 
 /// A run's assignment lists its cases, and a worker maps each into memory; Linux allows a
@@ -150,11 +150,26 @@ fn described(folder: &Folder, json: &[u8], names: &[&str], part: &str) -> anyhow
 
 async fn by_names(folder: &Folder, names: &[&str]) -> anyhow::Result<Option<Dataset>> {
     let Some(mut dataset) = named::recognise(folder, names)? else { return Ok(None) };
-    if let Some(name) =
-        dataset.cases.first().and_then(|case| label_table::nearest(names, &case.mask))
-    {
-        let file = folder.read(name).await?;
-        dataset.labelling = label_table::parse(&file).with_context(|| folder.address(name))?;
+    let tables: Vec<_> = names.iter().copied().filter(|name| label_table::is_named(name)).collect();
+    let used = dataset.cases.iter().filter_map(|case| label_table::nearest(&tables, &case.mask));
+    // A table beside one mask may name only the labels that this has.
+    let mut labels = BTreeMap::new();
+    for table in BTreeSet::from_iter(used) {
+        let file = folder.read(table).await?;
+        for label in label_table::parse(&file).with_context(|| folder.address(table))?.labels {
+            let (name, first) = labels.entry(label.value).or_insert((label.name.clone(), table));
+            ensure!(
+                folded(name) == folded(&label.name),
+                "{} calls label {} {name:?}, but {table} calls it {:?}",
+                folder.address(first),
+                label.value,
+                label.name
+            );
+        }
+    }
+    if !labels.is_empty() {
+        let names = labels.into_iter().map(|(value, (name, _))| (value, name));
+        dataset.labelling = label_table::plain(names.collect())?;
     }
     Ok(Some(dataset))
 }
