@@ -54,7 +54,7 @@ fn a_processor_refuses_bf16_and_takes_auto_for_f32() {
     // A model that differed from the recorded one would be refused.
     for precision in ["auto", "f32"] {
         lab.study(&format!("{keys}\nprecision = '{precision}'"));
-        assert_eq!(lab.train("store", 1)["runs"][0]["state"], "finished");
+        assert_eq!(lab.train("store", 1)["state"], "finished");
     }
 }
 

@@ -87,7 +87,8 @@ impl Trial {
             let rounding = error_of(Compute::cpu(), Precision::F32, kept_bits)?.0;
             tolerance = tolerance.max(TOLERANCE_FACTOR * rounding);
         }
-        let name = format!("a step of {} in {}", self.settings.architecture, precision.name());
+        let suffix = if precision == Precision::Bf16 { " in bf16" } else { "" };
+        let name = format!("a step of {}{suffix}", self.settings.architecture);
         Ok((Difference { name, error, tolerance }, is_replayed))
     }
 }
