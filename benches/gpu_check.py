@@ -159,7 +159,8 @@ def unpack(binary: Path, folder: Path) -> Path:
 def borrow_toolkit(folder: Path) -> None:
     """Takes NCCL from PyTorch's packages; without a CUDA toolkit, also NVRTC and its headers."""
     packages = Path(sysconfig.get_path("purelib"))
-    links = {"lib/libnccl.so": path for path in packages.glob("nvidia/*/lib/libnccl.so.2")}
+    nccl = next(packages.glob("nvidia/*/lib/libnccl.so.2"), None)
+    links = {"lib/libnccl.so": nccl} if nccl else {}
     if "CUDA_PATH" not in os.environ and not Path("/usr/local/cuda/include/mma.h").exists():
         os.environ["CUDA_PATH"] = str(folder)
         # Triton has the headers that NVRTC's own package lacks.
