@@ -5,7 +5,7 @@
 
 # The base needs a shell, libstdc++, and a glibc that is no older than the Rust image's.
 ARG BASE_IMAGE=debian:bookworm-slim
-ARG RUST_IMAGE=rust:1.95-bookworm
+ARG RUST_IMAGE=rust:1.100-bookworm
 ARG PYTHON_IMAGE=python:3.13-slim-bookworm
 # To pack a binary that is built already, name an image that has it as /out/bin/willis, and root
 # certificates in /etc/ssl/certs.

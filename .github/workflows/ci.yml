@@ -16,7 +16,7 @@ jobs:
   ci:
     runs-on: ubuntu-latest
     # .ci/run installs Debian's packages, as root.
-    container: rust:1.95-bookworm
+    container: rust:1.100-bookworm
     timeout-minutes: 120
     env:
       WILLIS_CI_CACHE: /var/cache/willis
