@@ -2,7 +2,8 @@
 """Check and time a prebuilt Willis on one GPU, beside PyTorch. Needs no Rust and no network.
 
 Run it again until it exits with 0 or 1. It exits with 3 while steps are left, and keeps every result
-in OUT/results.json as it goes.
+in OUT/results.json as it goes. Checks and compilations run side by side; whatever is timed has the
+machine to itself.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import json
 import lzma
 import os
 import secrets
+import select
 import signal
 import socket
 import subprocess
@@ -18,7 +20,8 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -53,31 +56,44 @@ class Runner:
     """Runs commands until a deadline, with their stderr in a log."""
 
     def __init__(self, deadline: float, log: Path) -> None:
-        self.deadline, self.log = deadline, log
+        self.deadline, self.log, self.processes = deadline, log, ExitStack()
 
-    @contextmanager
-    def started(self, *command: object, **variables: str) -> Iterator[subprocess.Popen[bytes]]:
+    def start(self, *command: object, **variables: str) -> subprocess.Popen[bytes]:
+        """It runs until `processes` is closed, at the latest."""
         with self.log.open("ab") as log:
             process = subprocess.Popen(
                 [str(part) for part in command],
                 env=os.environ | variables,
+                stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 start_new_session=True,
             )
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        self.processes.callback(end, process)
+        return process
 
-    def json(self, *command: object, **variables: str) -> Any:
-        with self.started(*command, **variables) as process:
-            output, _ = process.communicate(timeout=self.deadline - time.monotonic())
+    def await_output(self, process: subprocess.Popen[bytes]) -> None:
+        if not select.select([process.stdout], [], [], max(0, self.deadline - time.monotonic()))[0]:
+            raise subprocess.TimeoutExpired(process.args, 0)
+
+    def finish(self, process: subprocess.Popen[bytes]) -> Any:
+        output, _ = process.communicate(b"\n", timeout=self.deadline - time.monotonic())
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, process.args, output)
-        return json.loads(output)
+        return json.loads(output.removeprefix(b"ready\n"))
+
+    def json(self, *command: object, **variables: str) -> Any:
+        return self.finish(self.start(*command, **variables))
+
+
+# It returns its result, or a function that has to run alone and returns that.
+Step = Callable[[Runner], Any]
+
+
+def end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def learnt(result: Any) -> Any:
@@ -94,12 +110,12 @@ def two_workers(willis: Path, device: str, link: str, runner: Runner) -> Any:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     shared = {"WILLIS_SECRET": secrets.token_hex(), "WILLIS_COORDINATOR": address}
-    with ExitStack() as stack:
-        lab = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    with tempfile.TemporaryDirectory() as folder, runner.processes:
+        lab = Path(folder)
         runner.json(willis, "phantom", lab / "data", "--cases", 12, "--json")
         (lab / "gang.toml").write_text(GANG_STUDY)
         serve = ["coordinator", "--store", lab / "store", "--data-root", lab / "data"]
-        stack.enter_context(runner.started(willis, *serve, "--listen", address, **shared))
+        runner.start(willis, *serve, "--listen", address, **shared)
         create = [willis, "token", "create", "--json", "--user", "check", "--role"]
         worker, admin = (
             runner.json(*create, role, **shared)["token"] for role in ("worker", "admin")
@@ -109,7 +125,7 @@ def two_workers(willis: Path, device: str, link: str, runner: Runner) -> Any:
             # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
             apart = {"NCCL_HOSTID": name, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
             own = apart | {"NCCL_DEBUG": "WARN"} if link == "NCCL" else {"WILLIS_NO_NCCL": "1"}
-            stack.enter_context(runner.started(willis, *work, WILLIS_TOKEN=worker, **own, **shared))
+            runner.start(willis, *work, WILLIS_TOKEN=worker, **own, **shared)
         time.sleep(2)
         submit = ["submit", lab / "gang.toml", "--wait", "--json"]
         result = learnt(runner.json(willis, *submit, WILLIS_TOKEN=admin, **shared))
@@ -119,32 +135,83 @@ def two_workers(willis: Path, device: str, link: str, runner: Runner) -> Any:
     return result | {"link": used}
 
 
-def steps(willis: Path, device: str) -> dict[str, Callable[[Runner], Any]]:
-    """By their names, in order of importance."""
+def time_willis(command: list[object], cache: Path, runner: Runner) -> Callable[[], Any]:
+    """A first run compiles its kernels."""
+    run = partial(runner.json, *command, XDG_CACHE_HOME=str(cache))
+    run()
+    return run
 
-    def command(*parts: object) -> Callable[[Runner], Any]:
-        return lambda runner: runner.json(*parts)
 
+def time_pytorch(mode: str, job: list[object], runner: Runner) -> Callable[[], Any]:
+    process = runner.start(sys.executable, BASELINE, "--wait", "--mode", mode, *job)
+    runner.await_output(process)
+    return partial(runner.finish, process)
+
+
+def waves(willis: Path, device: str, scratch: Path) -> list[dict[str, Step]]:
+    """Steps by their names, in order of importance. Compiling takes minutes, so it comes last."""
     on, is_rehearsal = ["--device", device], device == "cpu"
-    plan = {
-        f"doctor {own}": command(willis, "doctor", "--json", "--model", own, *on) for own in JOBS
-    }
-    plan["demo"] = lambda runner: learnt(runner.json(willis, "demo", "--json", *on))
-    timings = {}
+    first: dict[str, Step] = {}
+    last: dict[str, Step] = {}
+
+    def doctor(model: str, runner: Runner) -> Any:
+        return runner.json(willis, "doctor", "--json", "--model", model, *on)
+
+    first |= {f"doctor {model}": partial(doctor, model) for model in JOBS}
+    first["demo"] = lambda runner: learnt(runner.json(willis, "demo", "--json", *on))
     for model, jobs in JOBS.items():
         batch, size = jobs[is_rehearsal].split(":")
         count = 1 if is_rehearsal else 20
-        timings[model] = ["--model", model, "--batch", batch, "--size", size, "--steps", count, *on]
-        plan[f"{model} willis"] = command(willis, "bench", "step", "--json", *timings[model])
-        peer = [sys.executable, BASELINE, "--mode", "eager-bf16", *timings[model]]
-        plan[f"{model} eager-bf16"] = command(*peer)
-    for link in "ring", "NCCL":
-        plan[f"two workers over {link}"] = partial(two_workers, willis, device, link)
-    # Compiling takes minutes for each.
-    for model in ["unet-2d"] if is_rehearsal else JOBS:
-        peer = [sys.executable, BASELINE, "--mode", "compiled-bf16", *timings[model]]
-        plan[f"{model} compiled-bf16"] = command(*peer)
-    return plan
+        job = ["--model", model, "--batch", batch, "--size", size, "--steps", count, *on]
+        bench = [willis, "bench", "step", "--json", *job]
+        first[f"{model} willis"] = partial(time_willis, bench, scratch / model)
+        first[f"{model} eager-bf16"] = partial(time_pytorch, "eager-bf16", job)
+        if not is_rehearsal or model == "unet-2d":
+            last[f"{model} compiled-bf16"] = partial(time_pytorch, "compiled-bf16", job)
+    gangs: dict[str, Step] = {
+        f"two workers over {link}": partial(two_workers, willis, device, link)
+        for link in ("ring", "NCCL")
+    }
+    return [first, gangs, last]
+
+
+def attempt(work: Callable[[], Any], runner: Runner) -> Any:
+    """None if the time is up."""
+    try:
+        return work()
+    except subprocess.TimeoutExpired:
+        runner.processes.close()
+        return None
+    except subprocess.CalledProcessError as error:
+        return {"failure": f"see {runner.log.name}", "output": error.output.decode()}
+    except ValueError as error:
+        return {"failure": str(error)}
+
+
+def run_wave(
+    wave: dict[str, Step], args: argparse.Namespace, deadline: float
+) -> Iterator[tuple[str, Any]]:
+    """Each step's result, or None; those that held up others come first."""
+    runners = {name: Runner(deadline, args.out / f"{name.replace(' ', '-')}.log") for name in wave}
+
+    def begin(name: str) -> Any:
+        return attempt(partial(wave[name], runners[name]), runners[name])
+
+    with ThreadPoolExecutor(args.jobs) as pool, ExitStack() as stack:
+        for runner in runners.values():
+            stack.enter_context(runner.processes)
+        alone: dict[str, Callable[[], Any]] = {}
+        for name, outcome in zip(wave, pool.map(begin, wave)):
+            if callable(outcome):
+                alone[name] = outcome
+            elif outcome and "failure" in outcome:  # Beside the others it may have lacked memory.
+                alone[name] = partial(begin, name)
+            else:
+                yield name, outcome
+        for name, outcome in alone.items():
+            while callable(outcome):
+                outcome = attempt(outcome, runners[name])
+            yield name, outcome
 
 
 def unpack(binary: Path, folder: Path) -> Path:
@@ -193,30 +260,33 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="a folder for the results and logs")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses")
     parser.add_argument("--seconds", type=float, default=520, help="the most for one invocation")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="steps side by side")
     args = parser.parse_args()
     deadline, record = time.monotonic() + args.seconds, args.out / "results.json"
     args.out.mkdir(parents=True, exist_ok=True)
     results = json.loads(record.read_text()) if record.exists() else {}
 
+    def keep(name: str, result: Any) -> None:
+        results[name] = result
+        record.with_suffix(".new").write_text(json.dumps(results, indent=1))
+        record.with_suffix(".new").replace(record)
+
     with tempfile.TemporaryDirectory() as scratch:
         borrow_toolkit(Path(scratch))
-        plan = steps(unpack(args.willis, Path(scratch)), args.device)
-        for index, name in enumerate([name for name in plan if name not in results]):
-            log = args.out / f"{name.replace(' ', '-')}.log"
-            try:
-                results[name] = plan[name](Runner(deadline, log))
-            except subprocess.TimeoutExpired:
-                if index > 0:
-                    break
-                results[name] = {"failure": f"it takes longer than {args.seconds:.0f} s"}
-            except subprocess.CalledProcessError as error:
-                results[name] = {"failure": f"see {log.name}", "output": error.output.decode()}
-            except ValueError as error:
-                results[name] = {"failure": str(error)}
-            record.with_suffix(".new").write_text(json.dumps(results, indent=1))
-            record.with_suffix(".new").replace(record)
+        plan = waves(unpack(args.willis, Path(scratch)), args.device, Path(scratch))
+        due = [name for wave in plan for name in wave if name not in results]
+        late = []
+        for wave in plan:
+            rest = {name: step for name, step in wave.items() if name in due}
+            for name, result in run_wave(rest, args, deadline):
+                if result is None:
+                    late.append(name)
+                else:
+                    keep(name, result)
+    if due and len(late) == len(due):
+        keep(late[0], {"failure": f"it takes longer than {args.seconds:.0f} s"})
     summarise(results)
-    if left := len(plan.keys() - results.keys()):
+    if left := len(set(late) - results.keys()):
         print(f"{left} steps are left; run the same command again")
         sys.exit(UNFINISHED)
     sys.exit(any("failure" in result for result in results.values()))

@@ -1,4 +1,4 @@
-"""Compile a folder of NAME.f32.cu and NAME.bf16.cu with NVRTC, which needs no GPU."""
+"""Compile a folder of NAME.PRECISION.cu with NVRTC, which needs no GPU."""
 
 import argparse
 import ctypes
@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TARGETS = {"f32": ["sm_75", "sm_80", "sm_90a"], "bf16": ["sm_80", "sm_90a"]}
+TARGETS = {"f32": ["sm_75"], "tf32": ["sm_80", "sm_90a"], "bf16": ["sm_80", "sm_90a"]}
 
 
 def complaint(nvrtc: ctypes.CDLL, toolkit: Path, source: Path, target: str) -> str:

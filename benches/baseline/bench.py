@@ -181,6 +181,9 @@ def main() -> None:
     parser.add_argument("--layout", choices=LAYOUTS, help="override the memory format")
     parser.add_argument("--deform", choices=DEFORMS, help="override D-LKA's deformable layer")
     parser.add_argument("--compile-mode", default="default", help="torch.compile's mode")
+    parser.add_argument(
+        "--wait", action="store_true", help="once it has compiled, print a line and wait for one"
+    )
     args = parser.parse_args()
 
     (default_size, multiple), cuda = MODELS[args.model], args.device == "cuda"
@@ -205,9 +208,16 @@ def main() -> None:
         dist.init_process_group("nccl" if cuda else "gloo")
     ranks = dist.get_world_size() if dist.is_initialized() else 1
 
+    is_compiled = args.mode.startswith("compiled")
+    if args.wait and not is_compiled:
+        input("ready\n")
     choose_variants(args)
     step = make_step(args)
     warmup = sum(run(step, args.warmup, args.device))
+    if args.wait and is_compiled:
+        torch.cuda.empty_cache()
+        input("ready\n")
+        run(step, args.warmup, args.device)
     if cuda:
         torch.cuda.reset_peak_memory_stats()
     median = statistics.median(across_ranks(run(step, args.steps, args.device), args.device))

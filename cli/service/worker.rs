@@ -114,7 +114,7 @@ pub async fn work(
 }
 
 fn default_name(device: DeviceKind, gpu: usize) -> String {
-    let host = sysinfo::System::host_name().unwrap_or_else(|| "worker".into());
+    let host = sysinfo::System::host_name().unwrap_or_else(|_| "worker".into());
     if device == DeviceKind::Cuda { format!("{host}-gpu{gpu}") } else { host }
 }
 

@@ -23,7 +23,7 @@ impl Compute {
             let context = cudarc::driver::CudaContext::new(gpu)?;
             return Ok((context.name()?, context.mem_get_info()?.0 as u64));
         }
-        let mut system = System::new();
+        let mut system = System::new()?;
         system.refresh_memory();
         // A container sees its cgroup as the root; a Slurm job is in one further down.
         let limits = [system.cgroup_limits(), of_this_process(Process::cgroup_limits).flatten()];
@@ -89,7 +89,7 @@ impl Compute {
 }
 
 fn of_this_process<T>(read: impl FnOnce(&Process) -> T) -> Option<T> {
-    let (mut system, own) = (System::new(), sysinfo::Pid::from_u32(std::process::id()));
+    let (mut system, own) = (System::new().ok()?, sysinfo::Pid::from_u32(std::process::id()));
     let only_memory = ProcessRefreshKind::nothing().without_tasks().with_memory();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, only_memory);
     system.process(own).map(read)

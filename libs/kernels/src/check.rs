@@ -4,8 +4,8 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use willis_random::Key;
 
 use crate::{
-    Activation, DeviceKey, Dropout, Kernels, Map, Rearrangement, Rule, ScoreBias, Targets, Update,
-    Window, points,
+    Activation, DeviceKey, Dropout, Kernels, Map, Matrices, Rearrangement, Rule, ScoreBias,
+    Targets, Update, Window, points,
 };
 
 /// Of operations in 32 bits.
@@ -188,8 +188,7 @@ fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
             kernels.loss_sums(logits, classes, &targets).unsqueeze()
         })
     };
-    let (tokens, many_tokens, affine) =
-        ([1, 4, 21, 3, 8], [1, 2, 600, 2, 8], vec![image, vector(16), vector(16)]);
+    let (tokens, affine) = ([1, 4, 21, 3, 8], vec![image, vector(16), vector(16)]);
     let doubling = Rearrangement::new(
         [1, 13, 11],
         [1, 27, 22],
@@ -201,6 +200,16 @@ fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
         dense("strided 2D convolution", image, [1, 3, 3], [1, 2, 2]),
         dense("linear layer", image, [1; 3], [1; 3]),
         dense("3D convolution", volume, [3; 3], [1; 3]),
+        dense("3D convolution of long rows", [2, 3, 5, 19, 16], [3; 3], [1; 3]),
+        (
+            "dilated convolution of long rows",
+            ROUNDED,
+            vec![[2, 1, 7, 37, 5], [43, 1, 3, 3, 5]],
+            Box::new(move |kernels, own| {
+                let window = Window { padding: [0, 1, 1], ..dilated };
+                kernels.conv(own.activation(0), own.weight(1), None, window)
+            }),
+        ),
         dense("strided 3D convolution", volume, [3; 3], [2; 3]),
         dense("strided 3D shortcut", volume, [1; 3], [2; 3]),
         (
@@ -253,14 +262,38 @@ fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
             vec![image],
             Box::new(|kernels, own| kernels.softmax(own.activation(0).flatten(0, 2)).unsqueeze()),
         ),
-        ("attention", EXACT, vec![tokens; 3], attention(false)),
+        ("attention", ROUNDED, vec![tokens; 3], attention(false)),
         (
             "window attention",
-            EXACT,
+            ROUNDED,
             vec![tokens, tokens, tokens, [1, 1, 3, 21, 21]],
             attention(true),
         ),
-        ("attention over many tokens", ROUNDED, vec![many_tokens; 3], attention(false)),
+        ("attention over many tokens", ROUNDED, vec![[1, 2, 200, 2, 40]; 3], attention(false)),
+        ("attention with many features", ROUNDED, vec![[1, 2, 21, 2, 72]; 3], attention(false)),
+        (
+            "a product over many tokens",
+            ROUNDED,
+            vec![[1, 2, 601, 2, 12], [1, 2, 601, 2, 24]],
+            Box::new(|kernels, own| {
+                let [left, right] = [0, 1].map(|index| own.activation(index).squeeze_dim(0));
+                kernels.product(Matrices::transposed(left), Matrices::new(right)).unsqueeze()
+            }),
+        ),
+        (
+            "scaling channels by their means",
+            EXACT,
+            vec![image; 2],
+            Box::new(|kernels, own| {
+                kernels.scale_channels(own.activation(0), kernels.channel_means(own.activation(1)))
+            }),
+        ),
+        (
+            "joining channels",
+            EXACT,
+            vec![image, [3, 1, 13, 11, 6]],
+            Box::new(|kernels, own| kernels.beside([0, 1].map(|index| own.activation(index)))),
+        ),
         (
             "resizing",
             EXACT,

@@ -73,6 +73,31 @@ pub struct ScoreBias {
     pub regions: Option<Arc<[u8]>>,
 }
 
+/// A stack of matrices.
+#[derive(Clone, Debug)]
+pub struct Matrices {
+    /// By group, row, head and column.
+    stored: Tensor<4>,
+    is_transposed: bool,
+}
+
+impl Matrices {
+    /// From (group, row, head, column).
+    pub fn new(stored: Tensor<4>) -> Self {
+        Self { stored, is_transposed: false }
+    }
+
+    /// From (group, column, head, row).
+    pub fn transposed(stored: Tensor<4>) -> Self {
+        Self { stored, is_transposed: true }
+    }
+
+    fn dims(&self) -> [usize; 4] {
+        let dims @ [groups, columns, heads, rows] = self.stored.dims();
+        if self.is_transposed { [groups, rows, heads, columns] } else { dims }
+    }
+}
+
 /// A choice of implementation for all operations.
 #[derive(Clone, Copy, Debug)]
 pub enum Kernels {
@@ -81,7 +106,7 @@ pub enum Kernels {
     /// Threaded and vectorised with these instructions; for 32-bit tensors on the Flex device.
     /// Results do not depend on the number of threads.
     Cpu(Arch),
-    /// Our own CubeCL kernels, and Burn's products on tensor cores. All add up in 32 bits. Activations
+    /// Our own CubeCL kernels, with products on tensor cores. All add up in 32 bits. Activations
     /// may have 16 bits, and results then have too; parameters and their gradients always have 32.
     #[cfg(feature = "gpu")]
     Gpu,
@@ -95,6 +120,17 @@ macro_rules! implementation {
             Kernels::Cpu(arch) => cpu::operations::$name(arch, $($argument),*),
             #[cfg(feature = "gpu")]
             Kernels::Gpu => gpu::$name($($argument),*),
+        }
+    };
+}
+
+/// For an operation that only GPUs have a tuned form of.
+macro_rules! plain_unless_gpu {
+    ($kernels:expr, $name:ident($($argument:expr),*)) => {
+        match $kernels {
+            #[cfg(feature = "gpu")]
+            Kernels::Gpu => gpu::$name($($argument),*),
+            _ => plain::$name($($argument),*),
         }
     };
 }
@@ -211,6 +247,31 @@ impl Kernels {
         implementation!(self, max_of_runs(x, run))
     }
 
+    /// For each group and head, as (group, row, head, column).
+    pub fn product(self, left: Matrices, right: Matrices) -> Tensor<4> {
+        let [groups, _, heads, terms] = left.dims();
+        assert_eq!(right.dims()[..3], [groups, terms, heads]);
+        plain_unless_gpu!(self, product(left, right))
+    }
+
+    /// Over each sample's pixels, as a map of one pixel in 32 bits.
+    pub fn channel_means(self, x: Map) -> Map {
+        plain_unless_gpu!(self, channel_means(x))
+    }
+
+    /// Multiplies by a map of one pixel, for each sample or for all.
+    pub fn scale_channels(self, x: Map, factors: Map) -> Map {
+        let [samples, .., channels] = x.dims();
+        assert!([1, samples].iter().any(|&count| factors.dims() == [count, 1, 1, 1, channels]));
+        plain_unless_gpu!(self, scale_channels(x, factors))
+    }
+
+    /// The channels of the first map, then those of the second.
+    pub fn beside(self, maps: [Map; 2]) -> Map {
+        assert_eq!(maps[0].dims()[..4], maps[1].dims()[..4]);
+        plain_unless_gpu!(self, beside(maps))
+    }
+
     /// Zeroes a share of the values, and scales up the rest.
     pub fn dropout(self, x: Map, dropout: Dropout) -> Map {
         match self {
@@ -245,6 +306,17 @@ impl Kernels {
             Self::Gpu => gpu::constant(values, device).reshape(dims),
             _ => Tensor::from_data(TensorData::new(values.into(), dims), device),
         }
+    }
+
+    /// Cuts parts of these lengths from the start of a buffer that is outside the graph.
+    pub fn split(self, flat: Tensor<1>, lens: &[usize]) -> Vec<Tensor<1>> {
+        assert!(lens.iter().sum::<usize>() <= flat.dims()[0]);
+        plain_unless_gpu!(self, split(flat, lens))
+    }
+
+    /// The reverse of [`Self::split`].
+    pub fn join(self, parts: Vec<Tensor<1>>) -> Tensor<1> {
+        plain_unless_gpu!(self, join(parts))
     }
 
     /// One optimiser step on flat buffers. `moments` has [`Rule::moments`] buffers. Returns the

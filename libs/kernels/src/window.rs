@@ -27,7 +27,7 @@ impl Window {
 }
 
 /// Which way data passes through a convolution.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Direction {
     /// From its input to its output.
     Forward,
@@ -135,12 +135,6 @@ impl ConvShape {
     #[cfg(feature = "gpu")]
     pub fn pixels(&self) -> usize {
         self.samples * self.output.size.iter().product::<usize>()
-    }
-
-    /// The shape of a dense convolution's weight.
-    #[cfg(feature = "gpu")]
-    pub fn weight_dims(&self) -> [usize; 5] {
-        [self.output.channels, self.kernel[0], self.kernel[1], self.kernel[2], self.input.channels]
     }
 
     /// Whether it has one layer of pixels and of taps.

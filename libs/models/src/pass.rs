@@ -88,14 +88,17 @@ impl Pass {
     /// With running statistics and without dropout. `values` is the whole buffer, on a device
     /// without autodiff.
     pub fn evaluation(parameters: &Parameters, values: &Tensor<1>, kernels: Kernels) -> Self {
-        let part = |place: &Range<usize>| {
-            (place.end <= values.dims()[0]).then(|| values.clone().slice(place.clone()))
-        };
+        let entries = parameters.entries();
+        let mut held = Vec::from_iter(entries.iter().map(|entry| &entry.place));
+        held.retain(|place| place.end <= values.dims()[0]);
+        held.sort_by_key(|place| place.start);
+        let parts =
+            kernels.split(values.clone(), &Vec::from_iter(held.iter().map(|place| place.len())));
+        let mut parts = BTreeMap::from_iter(held.iter().map(|place| place.start).zip(parts));
         Self {
-            values: parameters
-                .entries()
+            values: entries
                 .iter()
-                .map(|entry| (entry.kind, part(&entry.place)))
+                .map(|entry| (entry.kind, parts.remove(&entry.place.start)))
                 .collect(),
             places: parameters.entries().iter().map(|entry| entry.place.clone()).collect(),
             tracked: false,
@@ -174,7 +177,8 @@ impl Pass {
                 .grad_remove(&mut gradients)
                 .unwrap_or_else(|| value.without_autodiff().zeros_like())
         };
-        Tensor::cat(learned.map(take).chain(self.observed.into_inner().into_values()).collect(), 0)
+        self.kernels
+            .join(learned.map(take).chain(self.observed.into_inner().into_values()).collect())
     }
 
     /// Keeps the output of the layer of this name, for comparing with another implementation.

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::buffer::{Buffer, differentiable};
+use super::buffer::{Buffer, differentiable, vector_len};
 use crate::{Activation, Map};
 
 const INVERSE_ROOT_OF_TWO: f32 = std::f32::consts::FRAC_1_SQRT_2;
@@ -10,11 +10,31 @@ const NORMAL_DENSITY_AT_ZERO: f32 = 0.398_942_3;
 
 pub fn activate(x: Map, activation: Activation) -> Map {
     differentiable(&x.device(), [x.clone().into_dispatch()], x.dims(), move |[x]| {
-        let y = x.fresh(x.len());
-        launch!(forward, x, x.len(), x.arg(), y.arg(), activation);
+        let (y, vector) = (x.fresh(x.len()), vector_len(x.len()));
+        let threads = x.len() / vector;
+        launch_on!(
+            activation_forward,
+            x,
+            x.grid(threads),
+            vector,
+            x.arg(),
+            y.arg(),
+            threads,
+            activation
+        );
         (y, move |dy: Buffer| {
             let dx = x.fresh(x.len());
-            launch!(backward, x, x.len(), x.arg(), dy.arg(), dx.arg(), activation);
+            launch_on!(
+                activation_backward,
+                x,
+                x.grid(threads),
+                vector,
+                x.arg(),
+                dy.arg(),
+                dx.arg(),
+                threads,
+                activation
+            );
             [dx]
         })
     })
@@ -32,38 +52,52 @@ fn gate(x: f32, #[comptime] activation: Activation) -> f32 {
     }
 }
 
-#[cube(launch, create_dummy_kernel)]
-fn forward<F: Float>(
-    threads: usize,
-    x: &[F],
-    y: &mut [F],
-    #[comptime] activation: Activation,
-    #[define(F)] _element: ElemType,
-) {
-    if ABSOLUTE_POS < threads {
-        let value = f32::cast_from(x[ABSOLUTE_POS]);
-        y[ABSOLUTE_POS] = F::cast_from(value * gate(value, activation));
+#[cube]
+fn derivative(x: f32, #[comptime] activation: Activation) -> f32 {
+    let open = gate(x, activation);
+    if comptime![activation == Activation::Relu] {
+        open
+    } else if comptime![activation == Activation::Gelu] {
+        open + x * NORMAL_DENSITY_AT_ZERO * (-0.5f32 * x * x).exp()
+    } else {
+        open + x * open * (1f32 - open)
     }
 }
 
-#[cube(launch, create_dummy_kernel)]
-fn backward<F: Float>(
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn activation_forward<F: Float, N: Size>(
+    x: &[Vector<F, N>],
+    y: &mut [Vector<F, N>],
     threads: usize,
-    x: &[F],
-    dy: &[F],
-    dx: &mut [F],
     #[comptime] activation: Activation,
     #[define(F)] _element: ElemType,
 ) {
     if ABSOLUTE_POS < threads {
-        let value = f32::cast_from(x[ABSOLUTE_POS]);
-        let open = gate(value, activation);
-        let mut slope = open;
-        if comptime![activation == Activation::Gelu] {
-            slope += value * NORMAL_DENSITY_AT_ZERO * (-0.5f32 * value * value).exp();
-        } else if comptime![activation == Activation::Silu] {
-            slope += value * open * (1f32 - open);
+        let mut values = Vector::<f32, N>::cast_from(x[ABSOLUTE_POS]);
+        #[unroll]
+        for index in 0..N::value() {
+            values.insert(index, values.extract(index) * gate(values.extract(index), activation));
         }
-        dx[ABSOLUTE_POS] = F::cast_from(f32::cast_from(dy[ABSOLUTE_POS]) * slope);
+        y[ABSOLUTE_POS] = Vector::cast_from(values);
+    }
+}
+
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn activation_backward<F: Float, N: Size>(
+    x: &[Vector<F, N>],
+    dy: &[Vector<F, N>],
+    dx: &mut [Vector<F, N>],
+    threads: usize,
+    #[comptime] activation: Activation,
+    #[define(F)] _element: ElemType,
+) {
+    if ABSOLUTE_POS < threads {
+        let mut values = Vector::<f32, N>::cast_from(x[ABSOLUTE_POS]);
+        let gradients = Vector::<f32, N>::cast_from(dy[ABSOLUTE_POS]);
+        #[unroll]
+        for index in 0..N::value() {
+            values.insert(index, derivative(values.extract(index), activation));
+        }
+        dx[ABSOLUTE_POS] = Vector::cast_from(gradients * values);
     }
 }

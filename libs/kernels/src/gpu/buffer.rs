@@ -8,7 +8,6 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device, Shape};
 use burn_cubecl::Cube;
 use burn_cubecl::kernel::into_contiguous;
-use burn_cubecl::kernel::matmul::matmul;
 use burn_cubecl::ops::numeric::{empty_device_contiguous_dtype, zeros};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::calculate_cube_count_elemwise;
@@ -16,14 +15,26 @@ use cubecl::prelude::*;
 
 use crate::node::{self, PLACES, Pullback};
 
-const THREADS_PER_CUBE: u32 = 256;
-/// A sum over rows is cut into so many parts at most, of so many rows at least.
-const MOST_PARTS: usize = 1024;
-const LEAST_ROWS: usize = 16;
-/// What one thread of a plain sum adds up, if there are enough threads.
-const SERIAL_ROWS: usize = 64;
-/// More threads than this keep no GPU busier, and their partial sums take memory.
-const ENOUGH_THREADS: usize = 1 << 19;
+/// In a cube, at most.
+pub const THREADS: usize = 256;
+
+/// The cubes of a launch, and the threads of each.
+pub struct Grid {
+    pub count: CubeCount,
+    pub size: CubeDim,
+}
+
+impl Grid {
+    pub fn new(cubes: [usize; 3], threads: usize) -> Self {
+        let [x, y, z] = cubes.map(|count| count as u32);
+        Self { count: CubeCount::Static(x, y, z), size: CubeDim::new_1d(threads as u32) }
+    }
+}
+
+/// The most values that a thread can read at once from rows of this width.
+pub fn vector_len(width: usize) -> usize {
+    1 << width.trailing_zeros().min(3)
+}
 
 /// Values in row-major order, without gaps. Clones share them.
 #[derive(Clone, Debug)]
@@ -63,7 +74,8 @@ impl Buffer {
         self.empty(len, DType::F32)
     }
 
-    fn empty(&self, len: usize, dtype: DType) -> Self {
+    /// Unwritten.
+    pub fn empty(&self, len: usize, dtype: DType) -> Self {
         Self(empty_device_contiguous_dtype(
             self.0.client.clone(),
             self.0.device.clone(),
@@ -88,12 +100,6 @@ impl Buffer {
         Self(CubeTensor::new_contiguous(client, device, [values.len()].into(), handle, DType::U32))
     }
 
-    pub fn cast_like(self, other: &Self) -> Self {
-        // Flat, or Burn would leave gaps between the rows.
-        let len = self.len();
-        Self::of(burn_cubecl::kernel::cast(self.shaped([len].into()), other.0.dtype))
-    }
-
     /// A copy, unless nothing else refers to it.
     pub fn writable(self) -> Self {
         if self.0.can_mut() { self } else { Self::of(self.0.copy()) }
@@ -112,36 +118,18 @@ impl Buffer {
         dtype_to_storage_type(self.0.dtype)
     }
 
-    pub fn grid(&self, threads: usize) -> (&Client, CubeCount, CubeDim) {
-        let size = CubeDim::new_1d(THREADS_PER_CUBE);
-        (&self.0.client, calculate_cube_count_elemwise(&self.0.client, threads, size), size)
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
     }
 
-    /// The sum of its rows of this width, in 32 bits.
-    pub fn total(&self, width: usize) -> Self {
-        self.total_of(width, Terms::Values)
+    pub fn client(&self) -> &Client {
+        &self.0.client
     }
 
-    pub fn total_of(&self, width: usize, terms: Terms) -> Self {
-        let parts = (self.len() / width / SERIAL_ROWS).min(ENOUGH_THREADS / width).max(1);
-        let totals = self.fresh_f32(parts * width);
-        launch!(add_rows, self, totals.len(), self.arg(), totals.arg(), self.len(), terms);
-        if parts == 1 { totals } else { totals.total(width) }
-    }
-
-    /// The product of matrices, or of stacks of them, which is added up in 32 bits.
-    pub fn product<const D: usize>(
-        left: burn::tensor::Tensor<D>,
-        right: burn::tensor::Tensor<D>,
-    ) -> Self {
-        let mut dims = left.dims();
-        dims[D - 1] = right.dims()[D - 1];
-        let (left, right) = (primitive(left), primitive(right));
-        // Burn's own result may have gaps between its rows, and would have to be copied.
-        let (result, dtype) = (Self(left.clone()).fresh(dims.iter().product()), left.dtype);
-        matmul(left, right, Some(result.clone().shaped(dims.into())), Default::default(), dtype)
-            .expect("every device multiplies matrices");
-        result
+    /// With at least so many threads.
+    pub fn grid(&self, threads: usize) -> Grid {
+        let size = CubeDim::new_1d(THREADS as u32);
+        Grid { count: calculate_cube_count_elemwise(&self.0.client, threads, size), size }
     }
 }
 
@@ -157,39 +145,6 @@ pub fn constant(values: &[f32], device: &Device) -> burn::tensor::Tensor<1> {
     let mut kept = KEPT.lock().expect("no holder of the lock panics");
     let tensor = kept.entry(bits).or_insert_with(upload).clone();
     if device.is_autodiff() { tensor.autodiff() } else { tensor }
-}
-
-/// What [`Buffer::total_of`] adds up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Terms {
-    Values,
-    Squares,
-}
-
-/// Into how many parts a sum over `rows` is cut, if each part has `width` threads. Part `p` takes
-/// every row whose index leaves the remainder `p`.
-pub fn parts(rows: usize, width: usize) -> usize {
-    (rows / LEAST_ROWS).min(ENOUGH_THREADS / width).clamp(1, MOST_PARTS)
-}
-
-/// By part and column.
-#[cube(launch, create_dummy_kernel)]
-fn add_rows<F: Float>(
-    threads: usize,
-    x: &[F],
-    totals: &mut [f32],
-    len: usize,
-    #[comptime] terms: Terms,
-    #[define(F)] _element: ElemType,
-) {
-    if ABSOLUTE_POS < threads {
-        let mut sum = 0f32;
-        for index in range_stepped(ABSOLUTE_POS, len, threads) {
-            let value = f32::cast_from(x[index]);
-            sum += if comptime![terms == Terms::Squares] { value * value } else { value };
-        }
-        totals[ABSOLUTE_POS] = sum;
-    }
 }
 
 /// Applies `forward` to the inputs' values. It returns the output's values and their pullback, which

@@ -7,11 +7,17 @@
 use burn::tensor::Tensor as Burn;
 use cubecl::prelude::*;
 
-use super::buffer::{Buffer, differentiable, parts};
-use super::depthwise::by_tap;
+use super::buffer::{Buffer, differentiable, vector_len};
+use super::columns::{Columns, Table, Wide, column, first_row, row_step, scratch, store_row};
+use super::cores::{Cores, is_on};
+use super::depthwise::{by_tap, read_or_zero};
 use super::geometry::{Axis, Geometry};
+use super::rows::{Fold, fold_neighbours};
 use crate::Map;
 use crate::window::{ConvShape, Direction};
+
+/// The threads that share the channels of an offset's gradient.
+const SHARERS: usize = 4;
 
 pub fn deformable_depthwise(x: Map, offsets: Map, weight: Burn<5>, shape: ConvShape) -> Map {
     let (geometry @ Geometry { channels, taps, .. }, device) = (Geometry::of(shape), x.device());
@@ -21,40 +27,61 @@ pub fn deformable_depthwise(x: Map, offsets: Map, weight: Burn<5>, shape: ConvSh
         inputs,
         shape.target_dims(Direction::Forward),
         move |[x, offsets, weight]| {
-            let y = x.fresh(shape.samples * shape.output.values());
-            launch!(forward, x, y.len(), x.arg(), offsets.arg(), weight.arg(), y.arg(), geometry);
+            let (y, vector) =
+                (x.fresh(shape.samples * shape.output.values()), vector_len(channels));
+            let (pixels, threads) = (shape.pixels(), y.len() / vector);
+            launch_on!(
+                deformable_forward,
+                x,
+                x.grid(threads),
+                vector,
+                x.arg(),
+                offsets.arg(),
+                weight.arg(),
+                y.arg(),
+                threads,
+                geometry
+            );
             (y, move |dy: Buffer| {
-                let (pixels, width) = (dy.len() / channels, taps * channels);
-                let (dx, doffsets, dweight) = (
-                    x.zeros_f32(x.len()),
-                    x.fresh(offsets.len()),
-                    x.fresh_f32(parts(pixels, width) * width),
-                );
+                let table = Columns::new(pixels, channels, pixels).for_sums(taps);
+                let (dx, doffsets, dweight) =
+                    (x.zeros_f32(x.len()), x.fresh(offsets.len()), table.partial_sums(&x, taps));
                 launch!(
-                    scatter,
+                    deformable_scatter,
                     x,
-                    dweight.len(),
-                    x.arg(),
+                    dy.len(),
                     offsets.arg(),
                     weight.arg(),
                     dy.arg(),
                     dx.arg(),
-                    dweight.arg(),
-                    pixels,
                     geometry
                 );
-                launch!(
-                    offset_gradient,
+                launch_on!(
+                    deformable_weight_gradient,
                     x,
-                    pixels * taps,
+                    table.grid_for(taps),
+                    vector,
+                    x.arg(),
+                    offsets.arg(),
+                    dy.arg(),
+                    dweight.arg(),
+                    table.arg(),
+                    geometry
+                );
+                launch_on!(
+                    deformable_offset_gradient,
+                    x,
+                    x.grid(pixels * taps * SHARERS),
+                    vector,
                     x.arg(),
                     offsets.arg(),
                     weight.arg(),
                     dy.arg(),
                     doffsets.arg(),
+                    pixels * taps,
                     geometry
                 );
-                [dx.cast_like(&x), doffsets, dweight.total(width)]
+                [dx.cast(x.dtype()), doffsets, table.finish(dweight)]
             })
         },
     )
@@ -115,33 +142,21 @@ fn is_inside(spot: &Spot, #[comptime] corner: usize, #[comptime] geometry: Geome
 }
 
 #[cube]
-fn index_of(
-    spot: &Spot,
-    channel: usize,
-    #[comptime] corner: usize,
-    #[comptime] geometry: Geometry,
-) -> usize {
-    let pixel = spot.start
-        + (spot.row + corner / 2 - 2) * geometry.columns.input
-        + spot.column
-        + corner % 2
-        - 2;
-    pixel * geometry.channels + channel
+fn pixel_at(spot: &Spot, #[comptime] corner: usize, #[comptime] geometry: Geometry) -> usize {
+    spot.start + (spot.row + corner / 2 - 2) * geometry.columns.input + spot.column + corner % 2 - 2
 }
 
+/// `own` counts a pixel's vectors.
 #[cube]
-fn value_at<F: Float>(
-    x: &[F],
+fn value_at<F: Float, N: Size>(
+    x: &[Vector<F, N>],
     spot: &Spot,
-    channel: usize,
+    own: usize,
     #[comptime] corner: usize,
     #[comptime] geometry: Geometry,
-) -> f32 {
-    let mut value = 0f32;
-    if is_inside(spot, corner, geometry) {
-        value = f32::cast_from(x[index_of(spot, channel, corner, geometry)]);
-    }
-    value
+) -> Wide<N> {
+    let index = pixel_at(spot, corner, geometry) * (geometry.channels / N::value()) + own;
+    read_or_zero::<F, N>(x, index, is_inside(spot, corner, geometry))
 }
 
 /// The weight of the near or the far pixel along an axis.
@@ -156,111 +171,149 @@ fn weight_of(spot: &Spot, #[comptime] corner: usize) -> f32 {
 }
 
 #[cube]
-fn interpolate<F: Float>(
-    x: &[F],
+fn interpolate<F: Float, N: Size>(
+    x: &[Vector<F, N>],
     spot: &Spot,
-    channel: usize,
+    own: usize,
     #[comptime] geometry: Geometry,
-) -> f32 {
-    let mut sum = 0f32;
+) -> Wide<N> {
+    let mut sum = Wide::<N>::new(0f32);
     #[unroll]
     for corner in 0..4usize {
-        sum += weight_of(spot, corner) * value_at::<F>(x, spot, channel, corner, geometry);
+        sum += Wide::<N>::new(weight_of(spot, corner))
+            * value_at::<F, N>(x, spot, own, corner, geometry);
     }
     sum
 }
 
-#[cube(launch, create_dummy_kernel)]
-fn forward<F: Float>(
-    threads: usize,
-    x: &[F],
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn deformable_forward<F: Float, N: Size>(
+    x: &[Vector<F, N>],
     offsets: &[F],
-    weight: &[f32],
-    y: &mut [F],
+    weight: &[Vector<f32, N>],
+    y: &mut [Vector<F, N>],
+    threads: usize,
     #[comptime] geometry: Geometry,
     #[define(F)] _element: ElemType,
 ) {
     if ABSOLUTE_POS < threads {
-        let channel = ABSOLUTE_POS % geometry.channels;
-        let mut sum = 0f32;
+        let vectors = geometry.channels / N::value();
+        let own = ABSOLUTE_POS % vectors;
+        let mut sum = Wide::<N>::new(0f32);
         for tap in 0..geometry.taps {
-            let at = spot::<F>(offsets, ABSOLUTE_POS / geometry.channels, tap, geometry);
-            sum += weight[tap * geometry.channels + channel]
-                * interpolate::<F>(x, &at, channel, geometry);
+            let at = spot::<F>(offsets, ABSOLUTE_POS / vectors, tap, geometry);
+            sum += weight[tap * vectors + own] * interpolate::<F, N>(x, &at, own, geometry);
         }
-        y[ABSOLUTE_POS] = F::cast_from(sum);
+        y[ABSOLUTE_POS] = Vector::cast_from(sum);
     }
 }
 
-/// By part, tap and channel: the gradients of the input and of the weight.
-#[cube(launch, create_dummy_kernel)]
-fn scatter<F: Float>(
+/// CubeCL's own addition waits for the old value.
+#[cube]
+fn add_at<F: Float>(sums: &mut [Atomic<f32>], index: usize, value: f32) {
+    if is_on::<F>(Cores::None) {
+        sums[index].fetch_add(value);
+    } else {
+        gpu_asm!(
+            "red.global.add.f32 [{sum}], {value};",
+            sum = mem_inout(_) sums[index..].as_ptr(), value = in(_) value, options(explicit_mem),
+        );
+    }
+}
+
+/// The input's gradient. A thread has one channel, so that a warp's additions share their trips to memory.
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn deformable_scatter<F: Float>(
     threads: usize,
-    x: &[F],
     offsets: &[F],
     weight: &[f32],
     dy: &[F],
     dx: &mut [Atomic<f32>],
-    dweight: &mut [f32],
-    pixels: usize,
     #[comptime] geometry: Geometry,
     #[define(F)] _element: ElemType,
 ) {
     if ABSOLUTE_POS < threads {
-        let channel = ABSOLUTE_POS % geometry.channels;
-        let tap = ABSOLUTE_POS / geometry.channels % geometry.taps;
-        let part = ABSOLUTE_POS / geometry.channels / geometry.taps;
-        let own_weight = weight[tap * geometry.channels + channel];
-        let mut sum = 0f32;
-        for pixel in range_stepped(part, pixels, threads / geometry.channels / geometry.taps) {
-            let at = spot::<F>(offsets, pixel, tap, geometry);
-            let gradient = f32::cast_from(dy[pixel * geometry.channels + channel]);
-            sum += gradient * interpolate::<F>(x, &at, channel, geometry);
+        let (channel, gradient) =
+            (ABSOLUTE_POS % geometry.channels, f32::cast_from(dy[ABSOLUTE_POS]));
+        for tap in 0..geometry.taps {
+            let at = spot::<F>(offsets, ABSOLUTE_POS / geometry.channels, tap, geometry);
+            let weighted = gradient * weight[tap * geometry.channels + channel];
             #[unroll]
             for corner in 0..4usize {
                 if is_inside(&at, corner, geometry) {
-                    dx[index_of(&at, channel, corner, geometry)]
-                        .fetch_add(gradient * own_weight * weight_of(&at, corner));
+                    let index = pixel_at(&at, corner, geometry) * geometry.channels + channel;
+                    add_at::<F>(dx, index, weighted * weight_of(&at, corner));
                 }
             }
         }
-        dweight[ABSOLUTE_POS] = sum;
     }
 }
 
-/// A thread for each pixel and tap.
-#[cube(launch, create_dummy_kernel)]
-fn offset_gradient<F: Float>(
-    threads: usize,
-    x: &[F],
+/// By part, tap and channel. Each layer of cubes takes a tap.
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn deformable_weight_gradient<F: Float, N: Size>(
+    x: &[Vector<F, N>],
     offsets: &[F],
-    weight: &[f32],
-    dy: &[F],
-    doffsets: &mut [F],
+    dy: &[Vector<F, N>],
+    dweight: &mut [Vector<f32, N>],
+    table: Table,
     #[comptime] geometry: Geometry,
     #[define(F)] _element: ElemType,
 ) {
-    if ABSOLUTE_POS < threads {
-        let pixel = ABSOLUTE_POS / geometry.taps;
-        let tap = ABSOLUTE_POS % geometry.taps;
+    let (tap, own) = (CUBE_POS_Z as usize, column(&table));
+    let mut sum = Wide::<N>::new(0f32);
+    for pixel in range_stepped(first_row(&table), table.rows, row_step(&table)) {
         let at = spot::<F>(offsets, pixel, tap, geometry);
-        let mut downward = 0f32;
-        let mut rightward = 0f32;
-        for channel in 0..geometry.channels {
-            let gradient = f32::cast_from(dy[pixel * geometry.channels + channel])
-                * weight[tap * geometry.channels + channel];
-            let upper_left = value_at::<F>(x, &at, channel, 0usize, geometry);
-            let upper_right = value_at::<F>(x, &at, channel, 1usize, geometry);
-            let lower_left = value_at::<F>(x, &at, channel, 2usize, geometry);
-            let lower_right = value_at::<F>(x, &at, channel, 3usize, geometry);
-            downward += gradient
-                * ((1f32 - at.right) * (lower_left - upper_left)
-                    + at.right * (lower_right - upper_right));
-            rightward += gradient
-                * ((1f32 - at.down) * (upper_right - upper_left)
-                    + at.down * (lower_right - lower_left));
-        }
-        doffsets[2 * ABSOLUTE_POS] = F::cast_from(downward);
-        doffsets[2 * ABSOLUTE_POS + 1] = F::cast_from(rightward);
+        sum += Wide::<N>::cast_from(dy[pixel * table.vectors + own])
+            * interpolate::<F, N>(x, &at, own, geometry);
     }
+    store_row::<N>(
+        sum,
+        dweight,
+        CUBE_POS_Y as usize * geometry.taps + tap,
+        &mut scratch::<N>(),
+        &table,
+    );
+}
+
+/// Threads beyond the last pair of a pixel and a tap repeat it.
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn deformable_offset_gradient<F: Float, N: Size>(
+    x: &[Vector<F, N>],
+    offsets: &[F],
+    weight: &[Vector<f32, N>],
+    dy: &[Vector<F, N>],
+    doffsets: &mut [F],
+    pairs: usize,
+    #[comptime] geometry: Geometry,
+    #[define(F)] _element: ElemType,
+) {
+    let vectors = geometry.channels / N::value();
+    let pair = (ABSOLUTE_POS / SHARERS).min(pairs - 1);
+    let (pixel, tap) = (pair / geometry.taps, pair % geometry.taps);
+    let at = spot::<F>(offsets, pixel, tap, geometry);
+    // Of the value at each corner.
+    let mut gradients = Array::<f32>::new(4usize);
+    #[unroll]
+    for corner in 0..4usize {
+        gradients[corner] = 0f32;
+    }
+    for own in range_stepped(ABSOLUTE_POS % SHARERS, vectors, SHARERS) {
+        let gradient =
+            Wide::<N>::cast_from(dy[pixel * vectors + own]) * weight[tap * vectors + own];
+        #[unroll]
+        for corner in 0..4usize {
+            let value = value_at::<F, N>(x, &at, own, corner, geometry);
+            #[unroll]
+            for index in 0..N::value() {
+                gradients[corner] += gradient.extract(index) * value.extract(index);
+            }
+        }
+    }
+    let downward = (1f32 - at.right) * (gradients[2] - gradients[0])
+        + at.right * (gradients[3] - gradients[1]);
+    let rightward =
+        (1f32 - at.down) * (gradients[1] - gradients[0]) + at.down * (gradients[3] - gradients[2]);
+    doffsets[2 * pair] = F::cast_from(fold_neighbours(downward, SHARERS, Fold::Sum));
+    doffsets[2 * pair + 1] = F::cast_from(fold_neighbours(rightward, SHARERS, Fold::Sum));
 }

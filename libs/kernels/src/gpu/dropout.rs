@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use willis_random::{GOLDEN_GAMMA, Key, MIXERS};
 
-use super::buffer::{Buffer, differentiable};
+use super::buffer::{Buffer, differentiable, vector_len};
 use crate::{Dropout, Map};
 
 const FIRST_MIXER: u64 = MIXERS[0];
@@ -27,7 +27,21 @@ pub fn dropout(x: Map, dropout: Dropout) -> Map {
     let (threshold, gain) = ((dropout.rate * (1u64 << 53) as f64).ceil() as u64, dropout.gain());
     let apply = move |x: Buffer| {
         let (y, values) = (x.fresh(x.len()), x.len() / samples);
-        launch!(mask, x, x.len(), x.arg(), keys.arg(), y.arg(), gain, threshold, values);
+        let vector = vector_len(values);
+        let threads = x.len() / vector;
+        launch_on!(
+            dropout_mask,
+            x,
+            x.grid(threads),
+            vector,
+            x.arg(),
+            keys.arg(),
+            y.arg(),
+            threads,
+            values / vector,
+            gain,
+            threshold
+        );
         y
     };
     differentiable(&x.device(), [x.into_dispatch()], dims, move |[x]| {
@@ -48,7 +62,7 @@ fn child(key: u64, index: u64) -> u64 {
 }
 
 /// Each sample's key, as its lower and its upper half.
-#[cube(launch, create_dummy_kernel)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn derive_keys<F: Float>(
     threads: usize,
     step_key: &[F],
@@ -72,22 +86,28 @@ fn derive_keys<F: Float>(
     }
 }
 
-#[cube(launch, create_dummy_kernel)]
-fn mask<F: Float>(
-    threads: usize,
-    x: &[F],
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn dropout_mask<F: Float, N: Size>(
+    x: &[Vector<F, N>],
     keys: &[u32],
-    y: &mut [F],
+    y: &mut [Vector<F, N>],
+    threads: usize,
+    vectors_per_sample: usize,
     gain: f32,
     #[comptime] threshold: u64,
-    #[comptime] values_per_sample: usize,
     #[define(F)] _element: ElemType,
 ) {
     if ABSOLUTE_POS < threads {
-        let sample = ABSOLUTE_POS / values_per_sample;
+        let sample = ABSOLUTE_POS / vectors_per_sample;
         let key = u64::cast_from(keys[2 * sample]) | (u64::cast_from(keys[2 * sample + 1]) << 32);
-        let draw = mix(key + u64::cast_from(ABSOLUTE_POS % values_per_sample + 1) * GOLDEN_GAMMA);
-        let factor = select((draw >> 11) < threshold, 0f32, gain);
-        y[ABSOLUTE_POS] = F::cast_from(f32::cast_from(x[ABSOLUTE_POS]) * factor);
+        let mut seed =
+            key + u64::cast_from(ABSOLUTE_POS % vectors_per_sample * N::value()) * GOLDEN_GAMMA;
+        let mut factors = Vector::<f32, N>::empty();
+        #[unroll]
+        for index in 0..N::value() {
+            seed += GOLDEN_GAMMA;
+            factors.insert(index, select((mix(seed) >> 11) < threshold, 0f32, gain));
+        }
+        y[ABSOLUTE_POS] = Vector::cast_from(Vector::<f32, N>::cast_from(x[ABSOLUTE_POS]) * factors);
     }
 }

@@ -1,13 +1,10 @@
-//! Which pixels the taps of a convolution connect.
+//! Which pixels the taps of a convolution connect. Pixels are counted through all samples.
 
 use cubecl::prelude::*;
 
 use crate::window::ConvShape;
 
-/// No pixel.
-pub const NOWHERE: usize = i32::MAX as usize;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Axis {
     pub input: usize,
     pub output: usize,
@@ -17,12 +14,19 @@ pub struct Axis {
     pub dilation: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+impl Axis {
+    /// With one tap, which reads the position that it is for.
+    pub fn unmoved(len: usize) -> Self {
+        Self { input: len, output: len, taps: 1, stride: 1, padding: 0, dilation: 1 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Geometry {
     pub depth: Axis,
     pub rows: Axis,
     pub columns: Axis,
-    /// Of the input.
+    /// Of the map that is read.
     pub channels: usize,
     pub taps: usize,
 }
@@ -41,67 +45,84 @@ impl Geometry {
     }
 }
 
-/// The input position that a tap reads for an output position. Before the map it wraps around, and
-/// so is too large as well.
+/// An index that means nothing unless it is inside.
+#[derive(CubeType)]
+pub struct Place {
+    pub index: usize,
+    pub is_inside: bool,
+}
+
+/// A pixel, or a tap. Before the map a position wraps around, and so is too large as well.
+#[derive(CubeType)]
+pub struct Point {
+    pub sample: usize,
+    pub depth: usize,
+    pub row: usize,
+    pub column: usize,
+}
+
 #[cube]
-fn source(output: usize, tap: usize, #[comptime] axis: Axis) -> usize {
+pub fn point(index: usize, depth: usize, rows: usize, columns: usize) -> Point {
+    let line = index / columns;
+    let plane = line / rows;
+    Point { sample: plane / depth, depth: plane % depth, row: line % rows, column: index % columns }
+}
+
+#[cube]
+pub fn place(at: &Point, depth: usize, rows: usize, columns: usize) -> Place {
+    Place {
+        index: ((at.sample * depth + at.depth) * rows + at.row) * columns + at.column,
+        is_inside: at.depth < depth && at.row < rows && at.column < columns,
+    }
+}
+
+#[cube]
+pub fn tap_at(index: usize, #[comptime] geometry: Geometry) -> Point {
+    point(index, geometry.depth.taps, geometry.rows.taps, geometry.columns.taps)
+}
+
+#[cube]
+pub fn input_at(pixel: usize, #[comptime] geometry: Geometry) -> Point {
+    point(pixel, geometry.depth.input, geometry.rows.input, geometry.columns.input)
+}
+
+#[cube]
+pub fn output_at(pixel: usize, #[comptime] geometry: Geometry) -> Point {
+    point(pixel, geometry.depth.output, geometry.rows.output, geometry.columns.output)
+}
+
+#[cube]
+fn source_along(output: usize, tap: usize, #[comptime] axis: Axis) -> usize {
     output * axis.stride + tap * axis.dilation - axis.padding
 }
 
-/// The output position for which a tap reads an input position, or one that is too large.
+/// The input pixel that a tap reads for an output pixel.
 #[cube]
-fn target(input: usize, tap: usize, #[comptime] axis: Axis) -> usize {
+pub fn source(output: &Point, tap: &Point, #[comptime] geometry: Geometry) -> Place {
+    let at = Point {
+        sample: output.sample,
+        depth: source_along(output.depth, tap.depth, geometry.depth),
+        row: source_along(output.row, tap.row, geometry.rows),
+        column: source_along(output.column, tap.column, geometry.columns),
+    };
+    place(&at, geometry.depth.input, geometry.rows.input, geometry.columns.input)
+}
+
+#[cube]
+fn reader_along(input: usize, tap: usize, #[comptime] axis: Axis) -> usize {
     let reach = input + axis.padding - tap * axis.dilation;
     let output = reach / axis.stride;
     select(output * axis.stride == reach, output, axis.output)
 }
 
-/// What a tap reads for an output pixel, which is counted through all samples.
+/// The output pixel for which a tap reads an input pixel.
 #[cube]
-pub fn read<F: Float>(
-    x: &[F],
-    pixel: usize,
-    tap: usize,
-    channel: usize,
-    #[comptime] geometry: Geometry,
-) -> f32 {
-    let line = pixel / geometry.columns.output;
-    let plane = line / geometry.rows.output;
-    let tap_line = tap / geometry.columns.taps;
-    let column =
-        source(pixel % geometry.columns.output, tap % geometry.columns.taps, geometry.columns);
-    let row = source(line % geometry.rows.output, tap_line % geometry.rows.taps, geometry.rows);
-    let depth =
-        source(plane % geometry.depth.output, tap_line / geometry.rows.taps, geometry.depth);
-    let mut value = 0f32;
-    if column < geometry.columns.input && row < geometry.rows.input && depth < geometry.depth.input
-    {
-        let start =
-            (plane / geometry.depth.output * geometry.depth.input + depth) * geometry.rows.input;
-        value = f32::cast_from(
-            x[((start + row) * geometry.columns.input + column) * geometry.channels + channel],
-        );
-    }
-    value
-}
-
-/// The output pixel for which a tap reads an input pixel, or [`NOWHERE`]. Both are counted through all samples.
-#[cube]
-pub fn reader(pixel: usize, tap: usize, #[comptime] geometry: Geometry) -> usize {
-    let line = pixel / geometry.columns.input;
-    let plane = line / geometry.rows.input;
-    let tap_line = tap / geometry.columns.taps;
-    let column =
-        target(pixel % geometry.columns.input, tap % geometry.columns.taps, geometry.columns);
-    let row = target(line % geometry.rows.input, tap_line % geometry.rows.taps, geometry.rows);
-    let depth = target(plane % geometry.depth.input, tap_line / geometry.rows.taps, geometry.depth);
-    let start =
-        (plane / geometry.depth.input * geometry.depth.output + depth) * geometry.rows.output;
-    select(
-        column < geometry.columns.output
-            && row < geometry.rows.output
-            && depth < geometry.depth.output,
-        (start + row) * geometry.columns.output + column,
-        NOWHERE,
-    )
+pub fn reader(input: &Point, tap: &Point, #[comptime] geometry: Geometry) -> Place {
+    let at = Point {
+        sample: input.sample,
+        depth: reader_along(input.depth, tap.depth, geometry.depth),
+        row: reader_along(input.row, tap.row, geometry.rows),
+        column: reader_along(input.column, tap.column, geometry.columns),
+    };
+    place(&at, geometry.depth.output, geometry.rows.output, geometry.columns.output)
 }

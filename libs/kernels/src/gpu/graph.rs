@@ -24,7 +24,7 @@ impl<const D: usize> Slot<D> {
     /// Takes effect after all earlier launches.
     pub fn fill(&self, values: Burn<D>) {
         assert_eq!(values.dims(), self.1);
-        copy_into(&Buffer::read(values), &self.0);
+        Buffer::read(values).copy_into(&self.0);
     }
 }
 
@@ -55,7 +55,7 @@ impl Graph {
         rehearse: impl FnOnce(),
         work: impl FnOnce() -> Burn<1>,
     ) -> Result<Self, String> {
-        let capture = Capture(like.0.grid(1).0.clone());
+        let capture = Capture(like.0.client().clone());
         let record = || {
             capture.0.graph_prepare()?;
             rehearse();
@@ -68,24 +68,12 @@ impl Graph {
     }
 
     /// Does the work on what its slots hold now, and returns a copy of its result.
-    #[expect(unsafe_code, reason = "a replay uses raw addresses")]
     pub fn replay(&self) -> Result<Burn<1>, String> {
         // SAFETY: the graph guards all pages that it touches against being moved or handed out again.
         // Its slots are filled and its output is copied in order with it, on the stream that it has.
         unsafe { self.launches.replay() }.map_err(|error| error.to_string())?;
         let result = self.output.fresh(self.output.len());
-        copy_into(&self.output, &result);
+        self.output.copy_into(&result);
         Ok(result.into_tensor([self.output.len()]))
-    }
-}
-
-fn copy_into(source: &Buffer, target: &Buffer) {
-    launch!(copy, source, source.len(), source.arg(), target.arg());
-}
-
-#[cube(launch, create_dummy_kernel)]
-fn copy<F: Float>(threads: usize, source: &[F], target: &mut [F], #[define(F)] _element: ElemType) {
-    if ABSOLUTE_POS < threads {
-        target[ABSOLUTE_POS] = source[ABSOLUTE_POS];
     }
 }

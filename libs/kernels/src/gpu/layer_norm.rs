@@ -3,169 +3,158 @@
 use burn::tensor::Tensor as Burn;
 use cubecl::prelude::*;
 
-use super::buffer::{Buffer, differentiable, parts};
+use super::buffer::{Buffer, Grid, THREADS, differentiable};
+use super::columns::{Wide, scratch, sum_down};
+use super::rows::{Fold, Rows, column_of, fold_row, read_row, row_in, write_at};
 use crate::Map;
+
+/// In the backward pass each cube sums the parameters' gradients, over so many bands of rows at least.
+const LEAST_BANDS: usize = 4;
+const MOST_CUBES: usize = 1024;
 
 pub fn layer_norm(x: Map, [scale, shift]: [Burn<1>; 2], epsilon: f32) -> Map {
     let (dims @ [.., channels], device) = (x.dims(), x.device());
     let inputs = [x.into_dispatch(), scale.into_dispatch(), shift.into_dispatch()];
     differentiable(&device, inputs, dims, move |[x, scale, shift]| {
-        let pixels = x.len() / channels;
+        let (pixels, rows) = (x.len() / channels, Rows::new(channels));
         let (moments, y) = (x.fresh_f32(2 * pixels), x.fresh(x.len()));
-        launch!(measure, x, pixels, x.arg(), moments.arg(), epsilon, channels);
-        launch!(
-            forward,
+        launch_on!(
+            layer_norm_forward,
             x,
-            x.len(),
+            rows.grid(pixels),
+            rows.vector,
             x.arg(),
-            moments.arg(),
             scale.arg(),
             shift.arg(),
+            moments.arg(),
             y.arg(),
-            channels
+            epsilon,
+            pixels,
+            rows
         );
         (y, move |dy: Buffer| {
-            let (means, dx) = (x.fresh_f32(2 * pixels), x.fresh(x.len()));
-            let [dscale, dshift] =
-                [(); 2].map(|()| x.fresh_f32(parts(pixels, channels) * channels));
-            launch!(
-                average_gradients,
+            let cubes = pixels.div_ceil(rows.per_cube() * LEAST_BANDS).min(MOST_CUBES);
+            let (dx, [dscale, dshift]) =
+                (x.fresh(x.len()), [(); 2].map(|()| x.fresh_f32(cubes * channels)));
+            launch_on!(
+                layer_norm_backward,
                 x,
-                pixels,
+                Grid::new([cubes, 1, 1], THREADS),
+                rows.vector,
                 x.arg(),
                 dy.arg(),
-                moments.arg(),
                 scale.arg(),
-                means.arg(),
-                channels
-            );
-            launch!(
-                backward,
-                x,
-                dscale.len(),
-                x.arg(),
-                dy.arg(),
                 moments.arg(),
-                scale.arg(),
-                means.arg(),
                 dx.arg(),
                 dscale.arg(),
                 dshift.arg(),
                 pixels,
-                channels
+                rows
             );
             [dx, dscale.total(channels), dshift.total(channels)]
         })
     })
 }
 
-/// For each pixel, its mean and its inverse deviation.
-#[cube(launch, create_dummy_kernel)]
-fn measure<F: Float>(
-    threads: usize,
-    x: &[F],
-    moments: &mut [f32],
-    epsilon: f32,
-    #[comptime] channels: usize,
-    #[define(F)] _element: ElemType,
-) {
-    if ABSOLUTE_POS < threads {
-        let mut mean = 0f32;
-        for channel in 0..channels {
-            mean += f32::cast_from(x[ABSOLUTE_POS * channels + channel]);
-        }
-        mean /= comptime![channels as f32];
-        let mut squares = 0f32;
-        for channel in 0..channels {
-            let difference = f32::cast_from(x[ABSOLUTE_POS * channels + channel]) - mean;
-            squares += difference * difference;
-        }
-        moments[2 * ABSOLUTE_POS] = mean;
-        moments[2 * ABSOLUTE_POS + 1] =
-            (squares / comptime![channels as f32] + epsilon).inverse_sqrt();
-    }
-}
-
 #[cube]
-fn standardised<F: Float>(value: F, moments: &[f32], pixel: usize) -> f32 {
-    (f32::cast_from(value) - moments[2 * pixel]) * moments[2 * pixel + 1]
+fn mean<N: Size>(sum: Wide<N>, #[comptime] rows: Rows) -> Wide<N> {
+    fold_row::<N>(sum, rows, Fold::Sum) * Wide::<N>::new(comptime![rows.width().recip()])
 }
 
-#[cube(launch, create_dummy_kernel)]
-fn forward<F: Float>(
-    threads: usize,
-    x: &[F],
-    moments: &[f32],
-    scale: &[f32],
-    shift: &[f32],
-    y: &mut [F],
-    #[comptime] channels: usize,
-    #[define(F)] _element: ElemType,
-) {
-    if ABSOLUTE_POS < threads {
-        let channel = ABSOLUTE_POS % channels;
-        let standard = standardised::<F>(x[ABSOLUTE_POS], moments, ABSOLUTE_POS / channels);
-        y[ABSOLUTE_POS] = F::cast_from(standard * scale[channel] + shift[channel]);
-    }
-}
-
-/// For each pixel, the mean of the standardised values' gradient, and of that times those values.
-#[cube(launch, create_dummy_kernel)]
-fn average_gradients<F: Float>(
-    threads: usize,
-    x: &[F],
-    dy: &[F],
-    moments: &[f32],
-    scale: &[f32],
-    means: &mut [f32],
-    #[comptime] channels: usize,
-    #[define(F)] _element: ElemType,
-) {
-    if ABSOLUTE_POS < threads {
-        let mut plain = 0f32;
-        let mut weighted = 0f32;
-        for channel in 0..channels {
-            let index = ABSOLUTE_POS * channels + channel;
-            let gradient = f32::cast_from(dy[index]) * scale[channel];
-            plain += gradient;
-            weighted += gradient * standardised::<F>(x[index], moments, ABSOLUTE_POS);
-        }
-        means[2 * ABSOLUTE_POS] = plain / comptime![channels as f32];
-        means[2 * ABSOLUTE_POS + 1] = weighted / comptime![channels as f32];
-    }
-}
-
-/// A thread for each part and channel, which also sums the parameters' gradients.
-#[cube(launch, create_dummy_kernel)]
-fn backward<F: Float>(
-    threads: usize,
-    x: &[F],
-    dy: &[F],
-    moments: &[f32],
-    scale: &[f32],
-    means: &[f32],
-    dx: &mut [F],
-    dscale: &mut [f32],
-    dshift: &mut [f32],
+/// Also leaves each pixel's mean and inverse deviation.
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn layer_norm_forward<F: Float, N: Size>(
+    x: &[Vector<F, N>],
+    scale: &[Vector<f32, N>],
+    shift: &[Vector<f32, N>],
+    moments: &mut [f32],
+    y: &mut [Vector<F, N>],
+    epsilon: f32,
     pixels: usize,
-    #[comptime] channels: usize,
+    #[comptime] rows: Rows,
     #[define(F)] _element: ElemType,
 ) {
-    if ABSOLUTE_POS < threads {
-        let channel = ABSOLUTE_POS % channels;
-        let mut plain = 0f32;
-        let mut weighted = 0f32;
-        for pixel in range_stepped(ABSOLUTE_POS / channels, pixels, threads / channels) {
-            let index = pixel * channels + channel;
-            let gradient = f32::cast_from(dy[index]);
-            let standard = standardised::<F>(x[index], moments, pixel);
-            plain += gradient;
-            weighted += gradient * standard;
-            let centred =
-                gradient * scale[channel] - means[2 * pixel] - standard * means[2 * pixel + 1];
-            dx[index] = F::cast_from(centred * moments[2 * pixel + 1]);
+    let pixel = row_in(CUBE_POS_X as usize, rows);
+    let values = read_row::<F, N>(x, pixel, pixels, 0f32, rows);
+    let scale = read_row::<f32, N>(scale, 0, 1, 0f32, rows);
+    let shift = read_row::<f32, N>(shift, 0, 1, 0f32, rows);
+    let mut sum = Wide::<N>::new(0f32);
+    #[unroll]
+    for index in 0..rows.held {
+        sum += values[index];
+    }
+    let centre = mean::<N>(sum, rows);
+    let mut squares = Wide::<N>::new(0f32);
+    #[unroll]
+    for index in 0..rows.held {
+        if column_of(index, rows) < rows.vectors {
+            squares += (values[index] - centre) * (values[index] - centre);
         }
-        dscale[ABSOLUTE_POS] = weighted;
-        dshift[ABSOLUTE_POS] = plain;
+    }
+    let inverse_deviation = (mean::<N>(squares, rows).extract(0usize) + epsilon).inverse_sqrt();
+    #[unroll]
+    for index in 0..rows.held {
+        let standard = (values[index] - centre) * Wide::<N>::new(inverse_deviation);
+        write_at::<F, N>(y, pixel, pixels, index, standard * scale[index] + shift[index], rows);
+    }
+    if pixel < pixels && column_of(0, rows) == 0 {
+        moments[2 * pixel] = centre.extract(0usize);
+        moments[2 * pixel + 1] = inverse_deviation;
+    }
+}
+
+/// The parameters' gradients go by cube and channel.
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn layer_norm_backward<F: Float, N: Size>(
+    x: &[Vector<F, N>],
+    dy: &[Vector<F, N>],
+    scale: &[Vector<f32, N>],
+    moments: &[f32],
+    dx: &mut [Vector<F, N>],
+    dscale: &mut [Vector<f32, N>],
+    dshift: &mut [Vector<f32, N>],
+    pixels: usize,
+    #[comptime] rows: Rows,
+    #[define(F)] _element: ElemType,
+) {
+    let (cube, cubes) = (CUBE_POS_X as usize, CUBE_COUNT_X as usize);
+    let scale = read_row::<f32, N>(scale, 0, 1, 0f32, rows);
+    let mut sums = Array::<Wide<N>>::new(2 * rows.held);
+    #[unroll]
+    for index in 0..2 * rows.held {
+        sums[index] = Wide::<N>::new(0f32);
+    }
+    for band in range_stepped(cube, pixels.div_ceil(comptime![rows.per_cube()]), cubes) {
+        let pixel = row_in(band, rows);
+        let mut standard = read_row::<F, N>(x, pixel, pixels, 0f32, rows);
+        let gradient = read_row::<F, N>(dy, pixel, pixels, 0f32, rows);
+        let centre = Wide::<N>::new(moments[2 * pixel.min(pixels - 1)]);
+        let inverse_deviation = Wide::<N>::new(moments[2 * pixel.min(pixels - 1) + 1]);
+        let mut plain = Wide::<N>::new(0f32);
+        let mut weighted = Wide::<N>::new(0f32);
+        #[unroll]
+        for index in 0..rows.held {
+            standard[index] = (standard[index] - centre) * inverse_deviation;
+            sums[2 * index] += gradient[index] * standard[index];
+            sums[2 * index + 1] += gradient[index];
+            plain += gradient[index] * scale[index];
+            weighted += gradient[index] * scale[index] * standard[index];
+        }
+        let (plain, weighted) = (mean::<N>(plain, rows), mean::<N>(weighted, rows));
+        #[unroll]
+        for index in 0..rows.held {
+            let centred = gradient[index] * scale[index] - plain - standard[index] * weighted;
+            write_at::<F, N>(dx, pixel, pixels, index, centred * inverse_deviation, rows);
+        }
+    }
+    let mut scratch = scratch::<N>();
+    #[unroll]
+    for index in 0..rows.held {
+        let weighted = sum_down::<N>(sums[2 * index], &mut scratch, rows.across);
+        let plain = sum_down::<N>(sums[2 * index + 1], &mut scratch, rows.across);
+        if (UNIT_POS as usize) < rows.across {
+            write_at::<f32, N>(dscale, cube, cubes, index, weighted, rows);
+            write_at::<f32, N>(dshift, cube, cubes, index, plain, rows);
+        }
     }
 }

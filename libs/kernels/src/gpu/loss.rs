@@ -38,11 +38,11 @@ pub fn loss_sums(logits: Map, classes: Map, targets: &Targets) -> Burn<3> {
     differentiable(&logits.device(), [logits.into_dispatch()], dims, move |[z]| {
         let threads = samples * rules.pixels.div_ceil(PIXELS_PER_THREAD);
         let sums = z.fresh_f32(threads * outputs * LOSS_TERMS);
-        launch!(forward, z, threads, z.arg(), classes.arg(), truth.arg(), sums.arg(), rules);
+        launch!(loss_forward, z, threads, z.arg(), classes.arg(), truth.arg(), sums.arg(), rules);
         (sums.total(samples * outputs * LOSS_TERMS), move |slopes: Buffer| {
             let dz = z.fresh(z.len());
             launch!(
-                backward,
+                loss_backward,
                 z,
                 classes.len(),
                 z.arg(),
@@ -84,8 +84,8 @@ fn log_probabilities<F: Float>(z: &[F], pixel: usize, #[comptime] rules: Rules) 
 }
 
 /// By part of the pixels, sample, output and term.
-#[cube(launch, create_dummy_kernel)]
-fn forward<F: Float>(
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn loss_forward<F: Float>(
     threads: usize,
     z: &[F],
     classes: &[f32],
@@ -133,8 +133,8 @@ fn forward<F: Float>(
 }
 
 /// A thread for each pixel.
-#[cube(launch, create_dummy_kernel)]
-fn backward<F: Float>(
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn loss_backward<F: Float>(
     threads: usize,
     z: &[F],
     classes: &[f32],

@@ -6,281 +6,253 @@ use std::rc::Rc;
 use burn::tensor::Tensor as Burn;
 use cubecl::prelude::*;
 
-use super::buffer::{Buffer, differentiable, parts};
+use super::buffer::{Buffer, differentiable};
+use super::columns::{
+    Columns, Table, Wide, column, first_row, group, index_at, part, row_step, rows_of_group,
+    scratch, store_row,
+};
 use crate::{Map, Moments, NORM_EPSILON};
 
 const EPSILON: f32 = NORM_EPSILON as f32;
 
-/// The rows of a group are its samples' pixels. The last group may have fewer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Sizes {
-    group_rows: usize,
-    channels: usize,
-    parts: usize,
-}
-
 pub fn normalise(x: Map, [scale, shift]: [Burn<1>; 2], group: usize, slope: f32) -> (Map, Moments) {
     let (dims @ [samples, .., channels], device) = (x.dims(), x.device());
-    let (pixels, groups) = (dims[1..4].iter().product::<usize>(), samples.div_ceil(group));
-    // No part may be empty, not even in the last group.
-    let sizes =
-        Sizes { group_rows: group * pixels, channels, parts: parts(pixels, groups * channels) };
-    let (rows, cells, found) = (samples * pixels, groups * channels, Rc::new(OnceCell::new()));
-    let kept = found.clone();
+    let pixels = dims[1..4].iter().product::<usize>();
+    let (table, found) =
+        (Columns::new(samples * pixels, channels, group * pixels), Rc::new(OnceCell::new()));
+    let (kept, vector) = (found.clone(), table.vector);
     let inputs = [x.into_dispatch(), scale.into_dispatch(), shift.into_dispatch()];
     let y = differentiable(&device, inputs, dims, move |[x, scale, shift]| {
-        let [offsets, squares] = [(); 2].map(|()| x.fresh_f32(sizes.parts * cells));
-        let ([mean, variance], y) = ([(); 2].map(|()| x.fresh_f32(cells)), x.fresh(x.len()));
-        launch!(measure, x, offsets.len(), x.arg(), offsets.arg(), squares.arg(), rows, sizes);
-        launch!(
-            combine,
+        let (sums, y) = (table.partial_sums(&x, 2), x.fresh(x.len()));
+        launch_on!(norm_measure, x, table.grid(), vector, x.arg(), sums.arg(), table.arg());
+        let (sums, [mean, variance]) =
+            (table.finish(sums), [(); 2].map(|()| x.fresh_f32(table.groups * channels)));
+        launch_on!(
+            norm_forward,
             x,
-            cells,
+            table.grid(),
+            vector,
             x.arg(),
-            offsets.arg(),
-            squares.arg(),
-            mean.arg(),
-            variance.arg(),
-            rows,
-            sizes
-        );
-        launch!(
-            forward,
-            x,
-            x.len(),
-            x.arg(),
-            mean.arg(),
-            variance.arg(),
+            sums.arg(),
             scale.arg(),
             shift.arg(),
+            mean.arg(),
+            variance.arg(),
             y.arg(),
             slope,
-            sizes
+            table.arg()
         );
         kept.get_or_init(|| [mean.clone(), variance.clone()]);
         (y, move |dy: Buffer| {
-            let ([plain, weighted], dx) =
-                ([(); 2].map(|()| x.fresh_f32(sizes.parts * cells)), x.fresh(x.len()));
-            launch!(
-                add_gradients,
+            let (sums, dx) = (table.partial_sums(&x, 2), x.fresh(x.len()));
+            launch_on!(
+                norm_add_gradients,
                 x,
-                plain.len(),
+                table.grid(),
+                vector,
                 x.arg(),
                 dy.arg(),
                 mean.arg(),
                 variance.arg(),
                 scale.arg(),
                 shift.arg(),
-                plain.arg(),
-                weighted.arg(),
+                sums.arg(),
                 slope,
-                rows,
-                sizes
+                table.arg()
             );
-            let [plain, weighted] = [plain, weighted].map(|parts| parts.total(cells));
-            launch!(
-                backward,
+            let (sums, [dscale, dshift]) =
+                (table.finish(sums), [(); 2].map(|()| x.fresh_f32(channels)));
+            launch_on!(
+                norm_backward,
                 x,
-                x.len(),
+                table.grid(),
+                vector,
                 x.arg(),
                 dy.arg(),
                 mean.arg(),
                 variance.arg(),
                 scale.arg(),
                 shift.arg(),
-                plain.arg(),
-                weighted.arg(),
+                sums.arg(),
                 dx.arg(),
+                dscale.arg(),
+                dshift.arg(),
                 slope,
-                sizes
+                table.arg()
             );
-            [dx, weighted.total(channels), plain.total(channels)]
+            [dx, dscale, dshift]
         })
     });
-    let [mean, variance] = found
-        .get()
-        .expect("the forward pass has run")
-        .clone()
-        .map(|own| own.into_tensor([groups, channels]));
+    let moments = found.get().expect("the forward pass has run").clone();
+    let [mean, variance] = moments.map(|own| own.into_tensor([table.groups, channels]));
     (y, Moments { mean, variance })
 }
 
-#[cube]
-fn rows_of(group: usize, rows: usize, #[comptime] sizes: Sizes) -> usize {
-    let left = rows - group * sizes.group_rows;
-    select(left < sizes.group_rows, left, sizes.group_rows)
-}
-
-/// The index of a value's group and channel.
-#[cube]
-fn cell_of(index: usize, #[comptime] sizes: Sizes) -> usize {
-    index / sizes.channels / sizes.group_rows * sizes.channels + index % sizes.channels
-}
-
-/// By part, group and channel: the mean, less the group's first value; and the squares around it.
-/// Summing differences keeps a large mean from swamping the variance.
-#[cube(launch, create_dummy_kernel)]
-fn measure<F: Float>(
-    threads: usize,
-    x: &[F],
-    offsets: &mut [f32],
-    squares: &mut [f32],
-    rows: usize,
-    #[comptime] sizes: Sizes,
-    #[define(F)] _element: ElemType,
-) {
-    if ABSOLUTE_POS < threads {
-        let channel = ABSOLUTE_POS % sizes.channels;
-        let part = ABSOLUTE_POS / sizes.channels % sizes.parts;
-        let group = ABSOLUTE_POS / sizes.channels / sizes.parts;
-        let start = group * sizes.group_rows * sizes.channels + channel;
-        let pivot = f32::cast_from(x[start + part * sizes.channels]);
-        let mut count = 0f32;
-        let mut sum = 0f32;
-        let mut square_sum = 0f32;
-        for row in range_stepped(part, rows_of(group, rows, sizes), sizes.parts) {
-            let difference = f32::cast_from(x[start + row * sizes.channels]) - pivot;
-            count += 1f32;
-            sum += difference;
-            square_sum += difference * difference;
-        }
-        let place = part * (threads / sizes.parts) + group * sizes.channels + channel;
-        offsets[place] = pivot - f32::cast_from(x[start]) + sum / count;
-        squares[place] = (square_sum - sum * sum / count).max(0f32);
-    }
-}
-
-#[cube(launch, create_dummy_kernel)]
-fn combine<F: Float>(
-    threads: usize,
-    x: &[F],
-    offsets: &[f32],
-    squares: &[f32],
-    mean: &mut [f32],
-    variance: &mut [f32],
-    rows: usize,
-    #[comptime] sizes: Sizes,
-    #[define(F)] _element: ElemType,
-) {
-    if ABSOLUTE_POS < threads {
-        let group = ABSOLUTE_POS / sizes.channels;
-        let own_rows = rows_of(group, rows, sizes);
-        let mut offset = 0f32;
-        for part in 0..sizes.parts {
-            let count = (own_rows - part - 1) / sizes.parts + 1;
-            offset += f32::cast_from(count) * offsets[part * threads + ABSOLUTE_POS];
-        }
-        offset /= f32::cast_from(own_rows);
-        let mut square_sum = 0f32;
-        for part in 0..sizes.parts {
-            let count = (own_rows - part - 1) / sizes.parts + 1;
-            let difference = offsets[part * threads + ABSOLUTE_POS] - offset;
-            square_sum += squares[part * threads + ABSOLUTE_POS]
-                + f32::cast_from(count) * difference * difference;
-        }
-        let first = x[group * sizes.group_rows * sizes.channels + ABSOLUTE_POS % sizes.channels];
-        mean[ABSOLUTE_POS] = f32::cast_from(first) + offset;
-        variance[ABSOLUTE_POS] = square_sum / f32::cast_from(own_rows);
-    }
+/// What a thread applies to its channels.
+#[derive(CubeType)]
+struct Norm<N: Size> {
+    mean: Wide<N>,
+    inverse_deviation: Wide<N>,
+    scale: Wide<N>,
+    shift: Wide<N>,
+    slope: f32,
 }
 
 #[cube]
-fn standardised<F: Float>(value: F, mean: f32, variance: f32) -> f32 {
-    (f32::cast_from(value) - mean) * (variance + EPSILON).inverse_sqrt()
+fn norm<N: Size>(
+    mean: Wide<N>,
+    variance: Wide<N>,
+    scale: Wide<N>,
+    shift: Wide<N>,
+    slope: f32,
+) -> Norm<N> {
+    let inverse_deviation = (variance + Wide::<N>::new(EPSILON)).inverse_sqrt();
+    Norm::<N> { mean, inverse_deviation, scale, shift, slope }
+}
+
+#[cube]
+fn standardised<F: Float, N: Size>(value: Vector<F, N>, norm: &Norm<N>) -> Wide<N> {
+    (Wide::<N>::cast_from(value) - norm.mean) * norm.inverse_deviation
 }
 
 /// The factor of the leaky ReLU.
 #[cube]
-fn leak(shifted: f32, slope: f32) -> f32 {
-    select(shifted < 0f32, slope, 1f32)
+fn leak<N: Size>(standard: Wide<N>, norm: &Norm<N>) -> Wide<N> {
+    let is_negative = (standard * norm.scale + norm.shift).less_than(&Wide::<N>::new(0f32));
+    select_many(is_negative, Wide::<N>::new(norm.slope), Wide::<N>::new(1f32))
 }
 
-#[cube(launch, create_dummy_kernel)]
-fn forward<F: Float>(
-    threads: usize,
-    x: &[F],
-    mean: &[f32],
-    variance: &[f32],
-    scale: &[f32],
-    shift: &[f32],
-    y: &mut [F],
-    slope: f32,
-    #[comptime] sizes: Sizes,
+/// The index of this thread's channels, in a table with so many rows for each group.
+#[cube]
+fn cell(group: usize, rows: usize, table: &Table) -> usize {
+    group * rows * table.vectors + column(table)
+}
+
+/// Values are measured from one of their own, so that a large mean does not swamp the variance. One
+/// from the border would be further from the mean.
+#[cube]
+fn pivot<F: Float, N: Size>(x: &[Vector<F, N>], table: &Table) -> Wide<N> {
+    Wide::<N>::cast_from(x[index_at(table, rows_of_group(table) / 19 * 10)])
+}
+
+/// The sums of the differences from the pivot, and of their squares.
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn norm_measure<F: Float, N: Size>(
+    x: &[Vector<F, N>],
+    sums: &mut [Vector<f32, N>],
+    table: Table,
     #[define(F)] _element: ElemType,
 ) {
-    if ABSOLUTE_POS < threads {
-        let cell = cell_of(ABSOLUTE_POS, sizes);
-        let channel = ABSOLUTE_POS % sizes.channels;
-        let shifted = standardised::<F>(x[ABSOLUTE_POS], mean[cell], variance[cell])
-            * scale[channel]
-            + shift[channel];
-        y[ABSOLUTE_POS] = F::cast_from(shifted * leak(shifted, slope));
+    let pivot = pivot::<F, N>(x, &table);
+    let mut plain = Wide::<N>::new(0f32);
+    let mut squares = Wide::<N>::new(0f32);
+    for row in range_stepped(first_row(&table), rows_of_group(&table), row_step(&table)) {
+        let difference = Wide::<N>::cast_from(x[index_at(&table, row)]) - pivot;
+        plain += difference;
+        squares += difference * difference;
+    }
+    let mut scratch = scratch::<N>();
+    store_row::<N>(plain, sums, 2 * part(), &mut scratch, &table);
+    store_row::<N>(squares, sums, 2 * part() + 1, &mut scratch, &table);
+}
+
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn norm_forward<F: Float, N: Size>(
+    x: &[Vector<F, N>],
+    sums: &[Vector<f32, N>],
+    scale: &[Vector<f32, N>],
+    shift: &[Vector<f32, N>],
+    means: &mut [Vector<f32, N>],
+    variances: &mut [Vector<f32, N>],
+    y: &mut [Vector<F, N>],
+    slope: f32,
+    table: Table,
+    #[define(F)] _element: ElemType,
+) {
+    let share = Wide::<N>::new(1f32 / f32::cast_from(rows_of_group(&table)));
+    let offset = sums[cell(group(), 2, &table)] * share;
+    let square = sums[cell(group(), 2, &table) + table.vectors] * share;
+    let mean = pivot::<F, N>(x, &table) + offset;
+    let variance = (square - offset * offset).max(Wide::<N>::new(0f32));
+    if first_row(&table) == 0 {
+        means[cell(group(), 1, &table)] = mean;
+        variances[cell(group(), 1, &table)] = variance;
+    }
+    let norm = norm::<N>(mean, variance, scale[column(&table)], shift[column(&table)], slope);
+    for row in range_stepped(first_row(&table), rows_of_group(&table), row_step(&table)) {
+        let standard = standardised::<F, N>(x[index_at(&table, row)], &norm);
+        let shifted = standard * norm.scale + norm.shift;
+        y[index_at(&table, row)] = Vector::cast_from(shifted * leak::<N>(standard, &norm));
     }
 }
 
-/// By part, group and channel: the gradient before the ReLU, and that times the standardised value.
-#[cube(launch, create_dummy_kernel)]
-fn add_gradients<F: Float>(
-    threads: usize,
-    x: &[F],
-    dy: &[F],
-    mean: &[f32],
-    variance: &[f32],
-    scale: &[f32],
-    shift: &[f32],
-    plain: &mut [f32],
-    weighted: &mut [f32],
+/// The sums of the gradient before the ReLU, and of that times the standardised value.
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn norm_add_gradients<F: Float, N: Size>(
+    x: &[Vector<F, N>],
+    dy: &[Vector<F, N>],
+    means: &[Vector<f32, N>],
+    variances: &[Vector<f32, N>],
+    scale: &[Vector<f32, N>],
+    shift: &[Vector<f32, N>],
+    sums: &mut [Vector<f32, N>],
     slope: f32,
-    rows: usize,
-    #[comptime] sizes: Sizes,
+    table: Table,
     #[define(F)] _element: ElemType,
 ) {
-    if ABSOLUTE_POS < threads {
-        let channel = ABSOLUTE_POS % sizes.channels;
-        let part = ABSOLUTE_POS / sizes.channels % sizes.parts;
-        let group = ABSOLUTE_POS / sizes.channels / sizes.parts;
-        let cell = group * sizes.channels + channel;
-        let mut plain_sum = 0f32;
-        let mut weighted_sum = 0f32;
-        for row in range_stepped(part, rows_of(group, rows, sizes), sizes.parts) {
-            let index = (group * sizes.group_rows + row) * sizes.channels + channel;
-            let standard = standardised::<F>(x[index], mean[cell], variance[cell]);
-            let gradient =
-                f32::cast_from(dy[index]) * leak(standard * scale[channel] + shift[channel], slope);
-            plain_sum += gradient;
-            weighted_sum += gradient * standard;
+    let own = cell(group(), 1, &table);
+    let norm =
+        norm::<N>(means[own], variances[own], scale[column(&table)], shift[column(&table)], slope);
+    let mut plain = Wide::<N>::new(0f32);
+    let mut weighted = Wide::<N>::new(0f32);
+    for row in range_stepped(first_row(&table), rows_of_group(&table), row_step(&table)) {
+        let standard = standardised::<F, N>(x[index_at(&table, row)], &norm);
+        let gradient = Wide::<N>::cast_from(dy[index_at(&table, row)]) * leak::<N>(standard, &norm);
+        plain += gradient;
+        weighted += gradient * standard;
+    }
+    let mut scratch = scratch::<N>();
+    store_row::<N>(plain, sums, 2 * part(), &mut scratch, &table);
+    store_row::<N>(weighted, sums, 2 * part() + 1, &mut scratch, &table);
+}
+
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn norm_backward<F: Float, N: Size>(
+    x: &[Vector<F, N>],
+    dy: &[Vector<F, N>],
+    means: &[Vector<f32, N>],
+    variances: &[Vector<f32, N>],
+    scale: &[Vector<f32, N>],
+    shift: &[Vector<f32, N>],
+    sums: &[Vector<f32, N>],
+    dx: &mut [Vector<F, N>],
+    dscale: &mut [Vector<f32, N>],
+    dshift: &mut [Vector<f32, N>],
+    slope: f32,
+    table: Table,
+    #[define(F)] _element: ElemType,
+) {
+    if group() == 0 && first_row(&table) == 0 {
+        let mut plain = Wide::<N>::new(0f32);
+        let mut weighted = Wide::<N>::new(0f32);
+        for group in 0..CUBE_COUNT_Z as usize {
+            plain += sums[cell(group, 2, &table)];
+            weighted += sums[cell(group, 2, &table) + table.vectors];
         }
-        let place = part * (threads / sizes.parts) + cell;
-        plain[place] = plain_sum;
-        weighted[place] = weighted_sum;
+        dshift[column(&table)] = plain;
+        dscale[column(&table)] = weighted;
     }
-}
-
-#[cube(launch, create_dummy_kernel)]
-fn backward<F: Float>(
-    threads: usize,
-    x: &[F],
-    dy: &[F],
-    mean: &[f32],
-    variance: &[f32],
-    scale: &[f32],
-    shift: &[f32],
-    plain: &[f32],
-    weighted: &[f32],
-    dx: &mut [F],
-    slope: f32,
-    #[comptime] sizes: Sizes,
-    #[define(F)] _element: ElemType,
-) {
-    if ABSOLUTE_POS < threads {
-        let cell = cell_of(ABSOLUTE_POS, sizes);
-        let channel = ABSOLUTE_POS % sizes.channels;
-        let count = f32::cast_from(rows_of(cell / sizes.channels, threads / sizes.channels, sizes));
-        let standard = standardised::<F>(x[ABSOLUTE_POS], mean[cell], variance[cell]);
-        let gradient = f32::cast_from(dy[ABSOLUTE_POS])
-            * leak(standard * scale[channel] + shift[channel], slope);
-        let centred = gradient - (plain[cell] + standard * weighted[cell]) / count;
-        dx[ABSOLUTE_POS] =
-            F::cast_from(centred * scale[channel] * (variance[cell] + EPSILON).inverse_sqrt());
+    let own = cell(group(), 1, &table);
+    let norm =
+        norm::<N>(means[own], variances[own], scale[column(&table)], shift[column(&table)], slope);
+    let share = Wide::<N>::new(1f32 / f32::cast_from(rows_of_group(&table)));
+    let plain = sums[cell(group(), 2, &table)] * share;
+    let weighted = sums[cell(group(), 2, &table) + table.vectors] * share;
+    for row in range_stepped(first_row(&table), rows_of_group(&table), row_step(&table)) {
+        let standard = standardised::<F, N>(x[index_at(&table, row)], &norm);
+        let gradient = Wide::<N>::cast_from(dy[index_at(&table, row)]) * leak::<N>(standard, &norm);
+        let centred = gradient - plain - standard * weighted;
+        dx[index_at(&table, row)] =
+            Vector::cast_from(centred * (norm.scale * norm.inverse_deviation));
     }
 }

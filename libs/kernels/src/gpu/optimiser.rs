@@ -3,13 +3,14 @@
 use burn::tensor::Tensor as Burn;
 use cubecl::prelude::*;
 
-use super::buffer::{Buffer, Terms};
+use super::buffer::Buffer;
+use super::columns::Terms;
 use crate::update::{ADAM_BETA_2, ADAM_EPSILON};
 use crate::{Rule, Update};
 
 /// One value, added up in a fixed order, so that all replicas clip by the same factor.
 pub fn sum_of_squares(values: Burn<1>) -> Burn<1> {
-    Buffer::read(values).total_of(1, Terms::Squares).into_tensor([1])
+    Buffer::read(values).totals(1, 1, Terms::Squares).into_tensor([1])
 }
 
 pub fn update(
@@ -58,7 +59,7 @@ pub fn update(
     (weights.into_tensor([len]), moments.into_iter().map(|own| own.into_tensor([len])).collect())
 }
 
-#[cube(launch, create_dummy_kernel)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn sgd<F: Float>(
     threads: usize,
     gradients: &[F],
@@ -82,7 +83,7 @@ fn sgd<F: Float>(
     }
 }
 
-#[cube(launch, create_dummy_kernel)]
+#[cube(launch_unchecked, create_dummy_kernel)]
 fn adamw<F: Float>(
     threads: usize,
     gradients: &[F],

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::buffer::{Buffer, differentiable};
+use super::buffer::{Buffer, differentiable, vector_len};
 use crate::{Map, Rearrangement};
 
 /// For each direction: where each written pixel's list of sources starts, and those lists.
@@ -40,17 +40,21 @@ pub fn rearrange(x: Map, plan: &Rearrangement) -> Map {
     let apply = move |source: &Buffer, [starts, lists]: &[Buffer; 2]| {
         let (from, to) = (source.len() / samples / channels, starts.len() - 1);
         let target = source.fresh(samples * to * channels);
-        launch!(
+        let vector = vector_len(channels);
+        let threads = target.len() / vector;
+        launch_on!(
             gather,
             source,
-            target.len(),
+            source.grid(threads),
+            vector,
             source.arg(),
             starts.arg(),
             lists.arg(),
             target.arg(),
+            threads,
             from,
             to,
-            channels
+            channels / vector
         );
         target
     };
@@ -61,28 +65,27 @@ pub fn rearrange(x: Map, plan: &Rearrangement) -> Map {
     })
 }
 
-#[cube(launch, create_dummy_kernel)]
-fn gather<F: Float>(
-    threads: usize,
-    source: &[F],
+#[cube(launch_unchecked, create_dummy_kernel)]
+fn gather<F: Float, N: Size>(
+    source: &[Vector<F, N>],
     starts: &[u32],
     lists: &[u32],
-    target: &mut [F],
+    target: &mut [Vector<F, N>],
+    threads: usize,
     source_pixels: usize,
     target_pixels: usize,
-    #[comptime] channels: usize,
+    vectors: usize,
     #[define(F)] _element: ElemType,
 ) {
     if ABSOLUTE_POS < threads {
-        let pixel = ABSOLUTE_POS / channels % target_pixels;
-        let sample = ABSOLUTE_POS / channels / target_pixels;
-        let mut sum = 0f32;
+        let pixel = ABSOLUTE_POS / vectors % target_pixels;
+        let first = ABSOLUTE_POS / vectors / target_pixels * source_pixels;
+        let mut sum = Vector::<f32, N>::new(0f32);
         for entry in starts[pixel] as usize..starts[pixel + 1] as usize {
-            sum += f32::cast_from(
-                source[(sample * source_pixels + lists[entry] as usize) * channels
-                    + ABSOLUTE_POS % channels],
+            sum += Vector::cast_from(
+                source[(first + lists[entry] as usize) * vectors + ABSOLUTE_POS % vectors],
             );
         }
-        target[ABSOLUTE_POS] = F::cast_from(sum);
+        target[ABSOLUTE_POS] = Vector::cast_from(sum);
     }
 }

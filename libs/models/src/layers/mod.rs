@@ -11,7 +11,7 @@ use willis_kernels::{Activation, Dropout};
 
 pub use self::attention::{Packing, relative_positions};
 pub use self::conv::{Bias, Kernel};
-pub use self::pixels::{average_pool, beside, cell_means, enlarged, max_pool, shrunk, upsample};
+pub use self::pixels::{average_pool, cell_means, enlarged, max_pool, shrunk, upsample};
 use crate::scope::{Layer, Scope};
 
 pub fn activation(function: Activation) -> Layer {
@@ -57,8 +57,8 @@ impl Scope<'_> {
     pub fn channel_scale(&self, name: &str, channels: usize, start: f32) -> Layer {
         let scale = self.parameter(name, &[channels], crate::init::Init::Constant(start));
         Box::new(move |pass, x| {
-            let scale = pass.get(scale, &x).cast(x.dtype());
-            x * scale.unsqueeze()
+            let scale = pass.get(scale, &x).unsqueeze();
+            pass.kernels.scale_channels(x, scale)
         })
     }
 }

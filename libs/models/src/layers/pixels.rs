@@ -1,7 +1,6 @@
 //! Pooling and upsampling. Each is built for the size of its input: (depth, rows, columns).
 
-use burn::tensor::Tensor;
-use willis_kernels::{Map, Rearrangement, points};
+use willis_kernels::{Rearrangement, points};
 
 use super::Bias;
 use crate::scope::{Layer, Scope};
@@ -17,11 +16,6 @@ pub fn shrunk(scope: &Scope, size: [usize; 3], factor: usize) -> [usize; 3] {
 
 pub fn enlarged(scope: &Scope, size: [usize; 3], factor: usize) -> [usize; 3] {
     [0, 1, 2].map(|axis| size[axis] * factors(scope.axes, factor)[axis])
-}
-
-/// The channels of the first map, then those of the second.
-pub fn beside(first: Map, second: Map) -> Map {
-    Tensor::cat(vec![first, second], 4)
 }
 
 fn cells(size: [usize; 3], cell: [usize; 3], offsets: &[[usize; 3]]) -> Rearrangement {

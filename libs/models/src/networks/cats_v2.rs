@@ -6,7 +6,7 @@ use willis_study::NetworkSpec;
 
 use super::swin;
 use crate::Module;
-use crate::layers::{Kernel, beside, max_pool, shrunk};
+use crate::layers::{Kernel, max_pool, shrunk};
 use crate::scope::{Layer, Merge, Scope};
 
 const FUSION_NAMES: [&str; 5] = ["first", "second", "third", "fourth", "bottom"];
@@ -92,5 +92,5 @@ fn up(scope: &Scope, [inputs, width]: [usize; 2]) -> Merge {
     let upsample = upsample
         .chain([upsample.at("deconv").conv_transposed([inputs, width], Kernel::tiling([2; 3]))]);
     let convs = residual_unit(&scope.at("convs"), [2 * width, width], instance_layer);
-    scope.merge(move |pass, x, skip| convs(pass, beside(skip, upsample(pass, x))))
+    scope.merge(move |pass, x, skip| convs(pass, pass.kernels.beside([skip, upsample(pass, x)])))
 }

@@ -6,9 +6,7 @@ use willis_kernels::{Map, ScoreBias};
 use willis_study::NetworkSpec;
 
 use crate::init::{Fan, Init, ZERO, xavier};
-use crate::layers::{
-    Bias, Kernel, activation, average_pool, beside, max_pool, residual, shrunk, upsample,
-};
+use crate::layers::{Bias, Kernel, activation, average_pool, max_pool, residual, shrunk, upsample};
 use crate::scope::{Layer, Merge, Scope};
 use crate::{Head, Module};
 
@@ -49,7 +47,7 @@ pub fn build(root: &Scope, spec: &NetworkSpec) -> Module {
         );
         let (norm, rest) = (norm(block), down(block, 2 * width(block - 1)));
         Box::new(move |pass, x, image| {
-            rest(pass, beside(pyramid(pass, pool(pass, image)), norm(pass, x)))
+            rest(pass, pass.kernels.beside([pyramid(pass, pool(pass, image)), norm(pass, x)]))
         })
     });
     let bottom = scope(5).chain([norm(5), down(5, width(4))]);
@@ -61,7 +59,7 @@ pub fn build(root: &Scope, spec: &NetworkSpec) -> Module {
             body(&scope, [2 * width(block), width(block)]),
             transformer(&scope.at("trans"), width(block), size(block)),
         ]);
-        Box::new(move |pass, x, skip| rest(pass, beside(skip, up(pass, x))))
+        Box::new(move |pass, x, skip| rest(pass, pass.kernels.beside([skip, up(pass, x)])))
     });
     let weights = if spec.deep_supervision { &HEAD_WEIGHTS[..] } else { &[1.0] };
     let head_of = |block: usize| {

@@ -108,8 +108,8 @@ fn squeeze_and_excite(scope: &Scope, width: usize) -> Layer {
         scope.at("fc2").pointwise([width / 16, width]),
     ]);
     scope.layer(move |pass, x| {
-        let means = x.clone().flatten::<3>(1, 3).mean_dim(1).reshape([x.dims()[0], 1, 1, 1, width]);
-        x * sigmoid(excite(pass, means))
+        let means = pass.kernels.channel_means(x.clone()).cast(x.dtype());
+        pass.kernels.scale_channels(x, sigmoid(excite(pass, means)))
     })
 }
 

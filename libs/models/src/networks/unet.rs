@@ -4,7 +4,7 @@ use burn::tensor::activation::leaky_relu;
 use willis_study::{Encoder, NetworkSpec, UnetStage};
 
 use crate::init::{Fan, Init, ZERO};
-use crate::layers::{Kernel, beside, cell_means};
+use crate::layers::{Kernel, cell_means};
 use crate::scope::{Layer, Merge, Scope};
 use crate::{Head, Module};
 
@@ -50,7 +50,7 @@ pub fn build(root: &Scope, spec: &NetworkSpec) -> Module {
             let shape =
                 UnetStage { stride: [1; 3], blocks: stages[level].decoder_blocks, ..stages[level] };
             let convs = plain_stage(&at_level("stages", level), 2 * width(level), shape);
-            Box::new(move |pass, x, skip| convs(pass, beside(up(pass, x), skip)))
+            Box::new(move |pass, x, skip| convs(pass, pass.kernels.beside([up(pass, x), skip])))
         })
         .collect();
     let head = |level| at_level("seg_layers", level).pointwise([width(level), spec.classes]);
