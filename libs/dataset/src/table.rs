@@ -5,7 +5,7 @@ use anyhow::{Context, bail, ensure};
 use crate::text::{check_legible, decode_text, folded, meant};
 
 /// Spreadsheets write semicolons where the comma is the decimal sign.
-const DELIMITERS: [u8; 3] = [b',', b';', b'\t'];
+const DELIMITERS: [u8; 3] = *b",;\t";
 /// What stands for an empty cell in BIDS, R, pandas and Excel.
 const BLANKS: [&str; 5] = ["", "n/a", "na", "nan", "#n/a"];
 

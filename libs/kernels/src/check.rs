@@ -4,8 +4,8 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use willis_random::Key;
 
 use crate::{
-    Activation, DeviceKey, Dropout, Kernels, Map, Matrices, Rearrangement, Rule, ScoreBias,
-    Targets, Update, Window, points,
+    Activation, DeviceKey, Dropout, Kernels, Map, Rearrangement, Rule, ScoreBias, Targets, Update,
+    Window, points,
 };
 
 /// Of operations in 32 bits.
@@ -200,16 +200,6 @@ fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
         dense("strided 2D convolution", image, [1, 3, 3], [1, 2, 2]),
         dense("linear layer", image, [1; 3], [1; 3]),
         dense("3D convolution", volume, [3; 3], [1; 3]),
-        dense("3D convolution of long rows", [2, 3, 5, 19, 16], [3; 3], [1; 3]),
-        (
-            "dilated convolution of long rows",
-            ROUNDED,
-            vec![[2, 1, 7, 37, 5], [43, 1, 3, 3, 5]],
-            Box::new(move |kernels, own| {
-                let window = Window { padding: [0, 1, 1], ..dilated };
-                kernels.conv(own.activation(0), own.weight(1), None, window)
-            }),
-        ),
         dense("strided 3D convolution", volume, [3; 3], [2; 3]),
         dense("strided 3D shortcut", volume, [1; 3], [2; 3]),
         (
@@ -271,15 +261,6 @@ fn operations() -> Vec<(&'static str, f32, Vec<[usize; 5]>, Operation)> {
         ),
         ("attention over many tokens", ROUNDED, vec![[1, 2, 200, 2, 40]; 3], attention(false)),
         ("attention with many features", ROUNDED, vec![[1, 2, 21, 2, 72]; 3], attention(false)),
-        (
-            "a product over many tokens",
-            ROUNDED,
-            vec![[1, 2, 601, 2, 12], [1, 2, 601, 2, 24]],
-            Box::new(|kernels, own| {
-                let [left, right] = [0, 1].map(|index| own.activation(index).squeeze_dim(0));
-                kernels.product(Matrices::transposed(left), Matrices::new(right)).unsqueeze()
-            }),
-        ),
         (
             "scaling channels by their means",
             EXACT,

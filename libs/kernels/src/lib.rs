@@ -73,31 +73,6 @@ pub struct ScoreBias {
     pub regions: Option<Arc<[u8]>>,
 }
 
-/// A stack of matrices.
-#[derive(Clone, Debug)]
-pub struct Matrices {
-    /// By group, row, head and column.
-    stored: Tensor<4>,
-    is_transposed: bool,
-}
-
-impl Matrices {
-    /// From (group, row, head, column).
-    pub fn new(stored: Tensor<4>) -> Self {
-        Self { stored, is_transposed: false }
-    }
-
-    /// From (group, column, head, row).
-    pub fn transposed(stored: Tensor<4>) -> Self {
-        Self { stored, is_transposed: true }
-    }
-
-    fn dims(&self) -> [usize; 4] {
-        let dims @ [groups, columns, heads, rows] = self.stored.dims();
-        if self.is_transposed { [groups, rows, heads, columns] } else { dims }
-    }
-}
-
 /// A choice of implementation for all operations.
 #[derive(Clone, Copy, Debug)]
 pub enum Kernels {
@@ -106,7 +81,7 @@ pub enum Kernels {
     /// Threaded and vectorised with these instructions; for 32-bit tensors on the Flex device.
     /// Results do not depend on the number of threads.
     Cpu(Arch),
-    /// Our own CubeCL kernels, with products on tensor cores. All add up in 32 bits. Activations
+    /// Our own CubeCL kernels, and Burn's products on tensor cores. All add up in 32 bits. Activations
     /// may have 16 bits, and results then have too; parameters and their gradients always have 32.
     #[cfg(feature = "gpu")]
     Gpu,
@@ -245,13 +220,6 @@ impl Kernels {
     pub fn max_of_runs(self, x: Map, run: usize) -> Map {
         assert!(x.dims()[3].is_multiple_of(run) && run <= 256);
         implementation!(self, max_of_runs(x, run))
-    }
-
-    /// For each group and head, as (group, row, head, column).
-    pub fn product(self, left: Matrices, right: Matrices) -> Tensor<4> {
-        let [groups, _, heads, terms] = left.dims();
-        assert_eq!(right.dims()[..3], [groups, terms, heads]);
-        plain_unless_gpu!(self, product(left, right))
     }
 
     /// Over each sample's pixels, as a map of one pixel in 32 bits.

@@ -6,7 +6,7 @@ use burn::tensor::{Int, Tensor, activation, module};
 use crate::update::{ADAM_BETA_2, ADAM_EPSILON};
 use crate::window::{ConvShape, Direction};
 use crate::{
-    ACROSS_REGIONS, Activation, Kernels, Map, Matrices, Moments, NORM_EPSILON, Rearrangement, Rule,
+    ACROSS_REGIONS, Activation, Kernels, Map, Moments, NORM_EPSILON, Rearrangement, Rule,
     ScoreBias, Update, Window,
 };
 
@@ -159,39 +159,31 @@ pub fn attention(inputs: [Tensor<4>; 3], bias: ScoreBias) -> Tensor<4> {
     attention_by_products(Kernels::Plain, inputs, bias)
 }
 
-/// With a matrix of scores, and the products and the softmax of these kernels.
+/// With a matrix of scores, and the softmax of these kernels.
 pub fn attention_by_products(
     kernels: Kernels,
     inputs: [Tensor<4>; 3],
     bias: ScoreBias,
 ) -> Tensor<4> {
-    let [queries, keys, values] = inputs;
-    let [groups, count, heads, features] = queries.dims();
-    let queries = Matrices::new(queries / (features as f64).sqrt());
-    let mut scores = kernels.product(queries, Matrices::transposed(keys));
-    let (dims, dtype) = (scores.dims(), scores.dtype());
+    let [queries, keys, values] = inputs.map(|tensor| tensor.swap_dims(1, 2));
+    let [groups, heads, count, features] = queries.dims();
+    let mut scores = (queries / (features as f64).sqrt()).matmul(keys.swap_dims(2, 3));
+    let dtype = scores.dtype();
     if let Some(table) = bias.table {
-        scores = scores + table.cast(dtype).swap_dims(0, 1).unsqueeze();
+        scores = scores + table.cast(dtype).unsqueeze();
     }
     if let Some(regions) = bias.regions {
         let windows = regions.len() / count;
         let regions: Vec<f32> = regions.iter().map(|&region| region.into()).collect();
         let regions =
-            kernels.constant(&regions, [1, windows, count, 1, 1], &scores.device()).cast(dtype);
+            kernels.constant(&regions, [1, windows, 1, count, 1], &scores.device()).cast(dtype);
         let penalty =
-            (regions.clone() - regions.swap_dims(2, 4)).abs().clamp_max(1.0) * ACROSS_REGIONS;
-        let by_window = scores.reshape([groups / windows, windows, count, heads, count]);
-        scores = (by_window + penalty).reshape(dims);
+            (regions.clone() - regions.swap_dims(3, 4)).abs().clamp_max(1.0) * ACROSS_REGIONS;
+        let by_window = scores.reshape([groups / windows, windows, heads, count, count]);
+        scores = (by_window + penalty).reshape([groups, heads, count, count]);
     }
-    let weights = kernels.softmax(scores.flatten(0, 1)).reshape(dims);
-    kernels.product(Matrices::new(weights), Matrices::new(values))
-}
-
-pub fn product(left: Matrices, right: Matrices) -> Tensor<4> {
-    let [left, right] = [left, right].map(|Matrices { stored, is_transposed }| {
-        stored.permute(if is_transposed { [0, 2, 3, 1] } else { [0, 2, 1, 3] })
-    });
-    left.matmul(right).swap_dims(1, 2)
+    let dims = scores.dims();
+    kernels.softmax(scores.flatten(0, 1)).reshape(dims).matmul(values).swap_dims(1, 2)
 }
 
 pub fn channel_means(x: Map) -> Map {

@@ -137,6 +137,12 @@ impl ConvShape {
         self.samples * self.output.size.iter().product::<usize>()
     }
 
+    /// The shape of a dense convolution's weight.
+    #[cfg(feature = "gpu")]
+    pub fn weight_dims(&self) -> [usize; 5] {
+        [self.output.channels, self.kernel[0], self.kernel[1], self.kernel[2], self.input.channels]
+    }
+
     /// Whether it has one layer of pixels and of taps.
     pub fn is_flat(&self) -> bool {
         [self.input.size[0], self.output.size[0], self.kernel[0]] == [1; 3]

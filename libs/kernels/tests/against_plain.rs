@@ -252,18 +252,6 @@ proptest! {
     }
 
     #[test]
-    #[cfg(feature = "wgpu")]
-    fn products((groups, heads) in (1usize..4, 1usize..4), [m, n, k] in [channels(), channels(), channels()], turned in any::<[bool; 2]>()) {
-        use willis_kernels::Matrices;
-        let stored = |side: usize, rows, columns| if turned[side] { [1, groups, columns, heads, rows] } else { [1, groups, rows, heads, columns] };
-        let stack = |side: usize, map: Map| (if turned[side] { Matrices::transposed } else { Matrices::new })(map.squeeze_dim(0));
-        check(|kernels| {
-            let inputs = [random("left", stored(0, m, k)), random("right", stored(1, k, n))];
-            differentiate(inputs, |[left, right]| kernels.product(stack(0, left), stack(1, right)).unsqueeze())
-        });
-    }
-
-    #[test]
     fn moving_and_choosing_pixels(from in [1usize..4, 1usize..9, 1usize..9], run in 1usize..9, c in channels()) {
         let to = [2, 3, 4 * run];
         // Repeats, omissions and padding.
@@ -295,7 +283,7 @@ fn strides_beyond_the_kernel_and_kernels_that_tile() {
 }
 
 #[test]
-fn a_volume_whose_sums_a_gpu_splits() {
+fn a_volume_whose_patches_a_gpu_makes_in_stretches() {
     for (depth, stride) in [(11, 1), (21, 2)] {
         let (sizes, window) =
             ([[2, depth, 41, 39, 2], [3, 3, 3, 3, 2]], Window::new([stride, 1, 1], [1; 3]));

@@ -8,6 +8,7 @@ use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device, Shape};
 use burn_cubecl::Cube;
 use burn_cubecl::kernel::into_contiguous;
+use burn_cubecl::kernel::matmul::matmul;
 use burn_cubecl::ops::numeric::{empty_device_contiguous_dtype, zeros};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::calculate_cube_count_elemwise;
@@ -130,6 +131,21 @@ impl Buffer {
     pub fn grid(&self, threads: usize) -> Grid {
         let size = CubeDim::new_1d(THREADS as u32);
         Grid { count: calculate_cube_count_elemwise(&self.0.client, threads, size), size }
+    }
+
+    /// The product of matrices, or of stacks of them, which is added up in 32 bits.
+    pub fn product<const D: usize>(
+        left: burn::tensor::Tensor<D>,
+        right: burn::tensor::Tensor<D>,
+    ) -> Self {
+        let mut dims = left.dims();
+        dims[D - 1] = right.dims()[D - 1];
+        let (left, right) = (primitive(left), primitive(right));
+        // Burn's own result may have gaps between its rows, and would have to be copied.
+        let (result, dtype) = (Self(left.clone()).fresh(dims.iter().product()), left.dtype);
+        matmul(left, right, Some(result.clone().shaped(dims.into())), Default::default(), dtype)
+            .expect("every device multiplies matrices");
+        result
     }
 }
 

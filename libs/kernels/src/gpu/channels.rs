@@ -161,7 +161,7 @@ fn copy_columns<F: Float, G: Float, N: Size>(
     to_width: usize,
     to_start: usize,
     columns: usize,
-    #[define(G)] _target: ElemType,
+    #[define(G)] _written: ElemType,
     #[define(F)] _element: ElemType,
 ) {
     if ABSOLUTE_POS < threads {

@@ -9,7 +9,6 @@ use cubecl::ir::{DeviceProperties, ElemType, FloatKind};
 use cubecl::prelude::*;
 
 use super::geometry::Place;
-use super::rows::{Fold, fold_neighbours};
 
 /// In a cube that uses tiles.
 pub const THREADS: usize = 128;
@@ -26,8 +25,6 @@ const LARGEST: f32 = f32::MAX;
 /// The shapes and types of PTX's two instructions.
 const IN_BF16: &str = "m16n8k16.row.col.f32.bf16.bf16";
 const IN_TF32: &str = "m16n8k8.row.col.f32.tf32.tf32";
-const TWO_ONES_IN_BF16: u32 = 0x3f80_3f80;
-const ONE_IN_TF32: u32 = 1f32.to_bits();
 
 /// A thread's share of 16 rows and 8 columns: two values of its upper row, then two of its lower one.
 pub type Sums = Vector<f32, Const<4>>;
@@ -43,12 +40,9 @@ pub enum Cores {
 
 impl Cores {
     /// Ampere has brought bf16, TF32 and copies in the background.
-    pub fn are_in(device: &DeviceProperties) -> bool {
-        device.features.matmul.mma.iter().any(|own| own.a_type == ElemType::Float(FloatKind::BF16))
-    }
-
     fn of(device: &DeviceProperties, bytes: usize) -> Self {
-        match (Self::are_in(device), bytes) {
+        let mut kinds = device.features.matmul.mma.iter().map(|own| own.a_type);
+        match (kinds.any(|own| own == ElemType::Float(FloatKind::BF16)), bytes) {
             (false, _) => Self::None,
             (true, 2) => Self::Bf16,
             (true, _) => Self::Tf32,
@@ -64,22 +58,17 @@ impl Cores {
 /// A part of a matrix, in shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
-    /// In eights.
+    /// Both are whole panels.
     pub rows: usize,
-    /// In whole panels.
     pub columns: usize,
     /// Whether its rows are terms, not lines.
     pub is_transposed: bool,
 }
 
 impl Tile {
-    pub fn new(lines: usize, terms: usize, is_transposed: bool) -> Self {
-        let (rows, columns) = if is_transposed { (terms, lines) } else { (lines, terms) };
-        Self {
-            rows: rows.next_multiple_of(8),
-            columns: columns.next_multiple_of(PANEL),
-            is_transposed,
-        }
+    pub fn new(lines: usize, terms: usize) -> Self {
+        let [rows, columns] = [lines, terms].map(|side| side.next_multiple_of(PANEL));
+        Self { rows, columns, is_transposed: false }
     }
 
     /// The same memory, read the other way.
@@ -152,15 +141,9 @@ fn address<F: Float>(shared: &[F], index: usize) -> u32 {
     first + (index * F::size()) as u32
 }
 
-/// Starts copying a piece, or zeros if it is outside. Patches overlap, so theirs stay in the cache.
+/// Starts copying a piece, or zeros if it is outside.
 #[cube]
-pub fn fetch<F: Float>(
-    source: &[F],
-    from: &Place,
-    shared: &mut [F],
-    to: usize,
-    #[comptime] is_read_again: bool,
-) {
+pub fn fetch<F: Float>(source: &[F], from: &Place, shared: &mut [F], to: usize) {
     if is_on::<F>(Cores::None) {
         #[unroll]
         for index in 0..PIECE {
@@ -169,14 +152,13 @@ pub fn fetch<F: Float>(
         }
     } else {
         let bytes = F::size().comptime();
-        let cache = comptime![if is_read_again { "ca" } else { "cg" }];
         #[unroll]
         for half in 0..bytes / 2 {
             let to = address::<F>(&*shared, to + half * 4);
             let len = select(from.is_inside, 16u32, 0u32);
             let from = source[from.index + half * 4..].as_ptr();
             gpu_asm!(
-                "cp.async.{cache}.shared.global [{to}], [{from}], 16, {len};",
+                "cp.async.cg.shared.global [{to}], [{from}], 16, {len};",
                 to = in(_) to, from = mem_in(_) from, len = in(_) len,
                 options(explicit_mem, writes_address_space shared),
             );
@@ -184,19 +166,11 @@ pub fn fetch<F: Float>(
     }
 }
 
-/// Ends a batch of fetches.
+/// Waits for the fetches of the whole cube.
 #[cube]
-pub fn commit<F: Float>() {
+pub fn await_fetches<F: Float>() {
     if !is_on::<F>(Cores::None) {
-        gpu_asm!("cp.async.commit_group;", options(explicit_mem, writes_address_space shared));
-    }
-}
-
-/// Waits for the whole cube, and for all its batches but the latest few.
-#[cube]
-pub fn await_batches<F: Float>(#[comptime] latest: usize) {
-    if !is_on::<F>(Cores::None) {
-        gpu_asm!("cp.async.wait_group {latest};", options(explicit_mem, writes_address_space shared));
+        gpu_asm!("cp.async.wait_all;", options(explicit_mem, writes_address_space shared));
     }
     sync_cube();
 }
@@ -325,9 +299,8 @@ pub fn zero_sums(#[comptime] blocks: usize) -> Array<Sums> {
 /// Which blocks [`accumulate`] multiplies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Span {
-    /// The place of the first left block, and their number.
-    pub first: usize,
-    pub high: usize,
+    /// The place of the left block.
+    pub left: usize,
     /// The right blocks, which follow one another along the lines.
     pub wide: usize,
 }
@@ -344,7 +317,7 @@ fn multiply_add(sums: Sums, left: Factors, first: u32, second: u32, #[comptime] 
     result
 }
 
-/// Adds the product of each left and each right block to `sums`, which go by left block and by 8 columns.
+/// Adds the product of the left block and each right one to `sums`, which go by 8 columns.
 #[cube]
 pub fn accumulate<F: Float>(
     sums: &mut Array<Sums>,
@@ -361,15 +334,11 @@ pub fn accumulate<F: Float>(
             let found =
                 squares::<F>(shared, right, block * BLOCK + square / 2 * 8, square % 2 * 8, tile);
             #[unroll]
-            for index in 0..2 * span.high {
-                let at = comptime![(index / 2 * span.wide + block) * 2 + index % 2];
-                sums[at] = multiply_add(
-                    sums[at],
-                    lefts[span.first + index / 2],
-                    found.extract(comptime![index % 2 * 2]),
-                    found.extract(comptime![index % 2 * 2 + 1]),
-                    IN_BF16,
-                );
+            for half in 0..2usize {
+                let (first, second) =
+                    (found.extract(comptime![2 * half]), found.extract(comptime![2 * half + 1]));
+                sums[2 * block + half] =
+                    multiply_add(sums[2 * block + half], lefts[span.left], first, second, IN_BF16);
             }
         }
     } else if is_on::<F>(Cores::Tf32) {
@@ -380,17 +349,13 @@ pub fn accumulate<F: Float>(
             let line = eighth * 8 + own_row(0usize);
             let first = shared[slot_of(right, line, half * 8 + own_column(0usize), tile)];
             let second = shared[slot_of(right, line, half * 8 + own_column(1usize), tile)];
-            #[unroll]
-            for block in 0..span.high {
-                let at = comptime![block * 2 * span.wide + eighth];
-                sums[at] = multiply_add(
-                    sums[at],
-                    lefts[2 * (span.first + block) + half],
-                    word::<F>(f32::cast_from(first)),
-                    word::<F>(f32::cast_from(second)),
-                    IN_TF32,
-                );
-            }
+            sums[eighth] = multiply_add(
+                sums[eighth],
+                lefts[2 * span.left + half],
+                word::<F>(f32::cast_from(first)),
+                word::<F>(f32::cast_from(second)),
+                IN_TF32,
+            );
         }
     } else {
         accumulate_by_value::<F>(sums, lefts, shared, right, tile, span);
@@ -408,65 +373,27 @@ fn accumulate_by_value<F: Float>(
     #[comptime] span: Span,
 ) {
     for turn in 0..BLOCK {
-        let holder = turn % 8 / 2;
-        let term = (turn ^ own_column(0usize)) as usize;
+        let (holder, term) = (turn % 8 / 2, turn ^ own_column(0usize));
+        let own = select(turn < 8, lefts[2 * span.left], lefts[2 * span.left + 1]);
+        let mut left = Sums::empty();
         #[unroll]
-        for block in 0..span.high {
-            let first = comptime![2 * (span.first + block)];
-            let own = select(turn < 8, lefts[first], lefts[first + 1]);
-            let mut left = Sums::empty();
+        for row in 0..2usize {
+            let bits = select(turn % 2 == 0, own.extract(row), own.extract(comptime![row + 2]));
+            let value = plane_shuffle_xor(f32::reinterpret(bits), holder as u32);
+            left.insert(comptime![2 * row], value);
+            left.insert(comptime![2 * row + 1], value);
+        }
+        #[unroll]
+        for eighth in 0..2 * span.wide {
+            let mut other = Sums::empty();
             #[unroll]
-            for row in 0..2usize {
-                let bits = select(turn % 2 == 0, own.extract(row), own.extract(comptime![row + 2]));
-                let value = plane_shuffle_xor(f32::reinterpret(bits), holder as u32);
-                left.insert(comptime![2 * row], value);
-                left.insert(comptime![2 * row + 1], value);
+            for column in 0..2usize {
+                let at = slot_of(right, eighth * 8 + own_column(column), term, tile);
+                other.insert(column, f32::cast_from(shared[at]));
+                other.insert(comptime![column + 2], other.extract(column));
             }
-            #[unroll]
-            for eighth in 0..2 * span.wide {
-                let mut other = Sums::empty();
-                #[unroll]
-                for column in 0..2usize {
-                    let at = slot_of(right, eighth * 8 + own_column(column), term, tile);
-                    other.insert(column, f32::cast_from(shared[at]));
-                    other.insert(comptime![column + 2], other.extract(column));
-                }
-                sums[comptime![block * 2 * span.wide + eighth]] += left * other;
-            }
+            sums[eighth] += left * other;
         }
-    }
-}
-
-/// Adds the product of a left block and a column of ones.
-#[cube]
-pub fn add_terms<F: Float>(
-    sums: &mut Array<Sums>,
-    lefts: &Array<Factors>,
-    #[comptime] block: usize,
-) {
-    if is_on::<F>(Cores::Bf16) {
-        sums[block] =
-            multiply_add(sums[block], lefts[block], TWO_ONES_IN_BF16, TWO_ONES_IN_BF16, IN_BF16);
-    } else if is_on::<F>(Cores::Tf32) {
-        #[unroll]
-        for half in 0..2usize {
-            sums[block] = multiply_add(
-                sums[block],
-                lefts[2 * block + half],
-                ONE_IN_TF32,
-                ONE_IN_TF32,
-                IN_TF32,
-            );
-        }
-    } else {
-        let own = Sums::reinterpret(lefts[2 * block]) + Sums::reinterpret(lefts[2 * block + 1]);
-        let mut rows = Sums::empty();
-        #[unroll]
-        for index in 0..4usize {
-            let row = own.extract(comptime![index / 2]) + own.extract(comptime![index / 2 + 2]);
-            rows.insert(index, fold_neighbours(row, 4usize, Fold::Sum));
-        }
-        sums[block] += rows;
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use burn::tensor::Tensor;
 use cubecl::__private::Runtime;
+use cubecl::config::autotune::AutotuneLevel;
 use cubecl::config::cache::CacheConfig;
 use cubecl::config::streaming::StreamPolicy;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
@@ -14,15 +15,17 @@ use cubecl::cuda::CudaRuntime;
 use super::buffer::Buffer;
 
 /// Call it before the first use of a GPU of this model. Returns the folder that keeps compiled kernels
-/// between runs, or why they are not kept.
+/// and tuning results between runs, or why they are not kept.
 pub fn configure_cuda(model: &str) -> io::Result<PathBuf> {
     let mut config = CubeClRuntimeConfig::default();
     // Otherwise each thread gets a stream, with a memory pool of its own.
     config.streaming.policy = StreamPolicy::Single;
+    // Otherwise similar sizes share a choice, and a routine that refuses one of them ends the process.
+    config.autotune.level = AutotuneLevel::Full;
     let model = model.replace(|own: char| !own.is_ascii_alphanumeric(), "-");
     let folder =
         claim(&CacheConfig::Global.root().with_file_name("willis").join("kernels").join(model));
-    config.compilation.cache = folder.is_ok();
+    (config.compilation.cache, config.autotune.disable_cache) = (folder.is_ok(), folder.is_err());
     if let Ok(folder) = &folder {
         config.environment.path = CacheConfig::Directory(folder.clone());
     }

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use crate::window::ConvShape;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Axis {
     pub input: usize,
     pub output: usize,
@@ -14,19 +14,12 @@ pub struct Axis {
     pub dilation: usize,
 }
 
-impl Axis {
-    /// With one tap, which reads the position that it is for.
-    pub fn unmoved(len: usize) -> Self {
-        Self { input: len, output: len, taps: 1, stride: 1, padding: 0, dilation: 1 }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Geometry {
     pub depth: Axis,
     pub rows: Axis,
     pub columns: Axis,
-    /// Of the map that is read.
+    /// Of the input.
     pub channels: usize,
     pub taps: usize,
 }
@@ -62,14 +55,14 @@ pub struct Point {
 }
 
 #[cube]
-pub fn point(index: usize, depth: usize, rows: usize, columns: usize) -> Point {
+fn point(index: usize, depth: usize, rows: usize, columns: usize) -> Point {
     let line = index / columns;
     let plane = line / rows;
     Point { sample: plane / depth, depth: plane % depth, row: line % rows, column: index % columns }
 }
 
 #[cube]
-pub fn place(at: &Point, depth: usize, rows: usize, columns: usize) -> Place {
+fn place(at: &Point, depth: usize, rows: usize, columns: usize) -> Place {
     Place {
         index: ((at.sample * depth + at.depth) * rows + at.row) * columns + at.column,
         is_inside: at.depth < depth && at.row < rows && at.column < columns,

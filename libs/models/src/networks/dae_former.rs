@@ -1,8 +1,8 @@
 //! DAE-Former (Azad et al., arXiv:2212.13504).
 
-use burn::tensor::DType;
+use burn::tensor::{DType, Tensor};
 use willis_kernels::Activation::Gelu;
-use willis_kernels::{Map, Matrices};
+use willis_kernels::Map;
 use willis_study::NetworkSpec;
 
 use crate::init::{ONE, xavier};
@@ -132,10 +132,8 @@ fn spatial_attention(scope: &Scope, width: usize) -> Layer {
 fn efficient_attention(pass: &Pass, inputs: [Map; 3]) -> Map {
     let dims = inputs[0].dims();
     let [queries, keys, values] = inputs.map(|map| map.flatten::<3>(1, 3));
-    let [keys, queries] = [keys.swap_dims(1, 2), queries].map(|own| pass.kernels.softmax(own));
-    let [queries, keys, values] =
-        [queries, keys, values].map(|own| Matrices::new(own.unsqueeze_dim(2)));
-    pass.kernels.product(queries, Matrices::new(pass.kernels.product(keys, values))).reshape(dims)
+    let context = pass.kernels.softmax(keys.swap_dims(1, 2)).matmul(values);
+    pass.kernels.softmax(queries).matmul(context).reshape(dims)
 }
 
 /// Within each head, channels attend to channels by their cosine over all tokens.
@@ -145,23 +143,31 @@ fn channel_attention(scope: &Scope, width: usize) -> Layer {
         scope.at("qkv").queries_keys_values(width, HEADS, Packing::ByRole, Bias::None);
     let project = scope.at("proj").linear([width; 2], Bias::Learned);
     scope.layer(move |pass, x| {
-        let (dims @ [samples, depth, rows, columns, _], features) = (x.dims(), width / HEADS);
-        let ([queries, keys, values], tokens) = (projections(pass, x), depth * rows * columns);
-        // Dividing the small matrix of scores is cheaper than normalising the maps. It has 32 bits,
-        // and goes by sample, query, head and key.
-        let length = |map: &Map| {
-            let squares = pass.kernels.channel_means(map.clone().square()) * tokens as f32;
-            squares.clamp_min(1e-24).sqrt().reshape([samples, 1, HEADS, features])
+        let (dims, features) = (x.dims(), width / HEADS);
+        let [queries, keys, values] = projections(pass, x).map(|map| map.flatten::<3>(1, 3));
+        // Dividing the small matrix of scores is cheaper than normalising the maps. It has 32 bits.
+        let length = |map: &Tensor<3>| {
+            map.clone()
+                .square()
+                .sum_dim(1)
+                .cast(DType::F32)
+                .clamp_min(1e-24)
+                .sqrt()
+                .reshape([dims[0], HEADS, features, 1])
         };
-        let lengths = length(&queries).swap_dims(1, 3) * length(&keys);
-        let by_head = |map: Map| map.reshape([samples, tokens, HEADS, features]);
-        let products = pass
-            .kernels
-            .product(Matrices::transposed(by_head(queries)), Matrices::new(by_head(keys)));
+        let lengths = length(&queries) * length(&keys).swap_dims(2, 3);
+        // (sample, head, token, feature)
+        let by_head = |map: Tensor<3>| {
+            map.reshape([dims[0] as isize, -1, HEADS as isize, features as isize]).swap_dims(1, 2)
+        };
+        let products = by_head(queries).swap_dims(2, 3).matmul(by_head(keys));
         let cosines = products.cast(DType::F32) / lengths;
-        let scores = pass.get(temperature, &cosines).reshape([1, 1, HEADS, 1]) * cosines;
-        let weights = pass.kernels.softmax(scores.flatten(0, 1)).cast(values.dtype());
-        let weights = Matrices::transposed(weights.reshape([samples, features, HEADS, features]));
-        project(pass, pass.kernels.product(Matrices::new(by_head(values)), weights).reshape(dims))
+        let scores = pass.get(temperature, &cosines).reshape([1, HEADS, 1, 1]) * cosines;
+        let weights = pass
+            .kernels
+            .softmax(scores.flatten(0, 1))
+            .cast(values.dtype())
+            .reshape([dims[0], HEADS, features, features]);
+        project(pass, by_head(values).matmul(weights.swap_dims(2, 3)).swap_dims(1, 2).reshape(dims))
     })
 }

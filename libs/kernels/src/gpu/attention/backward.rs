@@ -6,7 +6,7 @@ use super::scores::{
     Seat, Sizes, add_weighted, advance, at_query, dot_products, held_token, hold, room, score,
     seat, stream, streamed, streamed_token, view, write_held,
 };
-use crate::gpu::cores::{BLOCK, Factors, Sums, await_batches, power_of_two, zero_sums};
+use crate::gpu::cores::{BLOCK, Factors, Sums, await_fetches, power_of_two, zero_sums};
 
 /// A query's log-sum, and the mean gradient of its weights.
 type Note = Vector<f32, Const<2>>;
@@ -172,7 +172,7 @@ pub fn attention_table_gradient<F: Float>(
         let seat = Seat { group, head: part.head, first: part.first };
         let held = hold::<F>(q, dy, &seat, sizes.queries, &mut shared, 2usize, sizes);
         stream::<F>(k, v, &view(&seat, sizes.keys, sizes), stretch, &mut shared, sizes);
-        await_batches::<F>(0usize);
+        await_fetches::<F>();
         let pairs = pairs::<F>(&held, &shared, table, regions, notes, &seat, stretch, true, sizes);
         #[unroll]
         for eighth in 0..comptime![streamed / 8] {

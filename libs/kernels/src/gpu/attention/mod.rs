@@ -5,6 +5,7 @@
 mod backward;
 mod forward;
 mod scores;
+mod view;
 
 use burn::tensor::Tensor as Burn;
 

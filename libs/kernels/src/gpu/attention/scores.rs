@@ -5,12 +5,12 @@ use std::f32::consts::LOG2_E;
 
 use cubecl::prelude::*;
 
+use super::view::{View, fetch_tile, in_matrix};
 use crate::ACROSS_REGIONS;
 use crate::gpu::cores::{
-    BLOCK, Corner, Factors, Span, Sums, THREADS, Tile, WARP, accumulate, as_left, await_batches,
-    commit, lefts, own_column, own_row, read_left, zero_sums,
+    BLOCK, Corner, Factors, Span, Sums, THREADS, Tile, WARP, accumulate, as_left, await_fetches,
+    lefts, own_column, own_row, read_left, zero_sums,
 };
-use crate::gpu::factor::{Layout, View, fetch_tile, in_matrix};
 use crate::gpu::softmax::FLOOR;
 
 /// The tokens that a cube holds.
@@ -40,7 +40,7 @@ impl Sizes {
     }
 
     fn tile(self, tokens: usize) -> Tile {
-        Tile::new(tokens, self.width, false)
+        Tile::new(tokens, self.width)
     }
 }
 
@@ -116,14 +116,13 @@ pub fn hold<F: Float>(
     #[comptime] sizes: Sizes,
 ) -> Array<Factors> {
     let (tile, blocks) = (comptime![sizes.tile(HELD)], comptime![sizes.blocks()]);
-    let (layout, len) = (comptime![Layout::matrix(tile)], comptime![tile.len()]);
+    let len = comptime![tile.len()];
     let own = view(seat, tokens, sizes);
-    fetch_tile::<F>(first, &own, seat.first, 0, shared, 0, layout);
+    fetch_tile::<F>(first, &own, seat.first, shared, 0, tile);
     if comptime![count == 2] {
-        fetch_tile::<F>(second, &own, seat.first, 0, shared, len, layout);
+        fetch_tile::<F>(second, &own, seat.first, shared, len, tile);
     }
-    commit::<F>();
-    await_batches::<F>(0usize);
+    await_fetches::<F>();
     let mut held = lefts::<F>(count * blocks);
     #[unroll]
     for block in 0..count * blocks {
@@ -153,10 +152,9 @@ pub fn stream<F: Float>(
     #[comptime] sizes: Sizes,
 ) {
     let streamed = streamed::<F>();
-    let (layout, line) = (comptime![Layout::matrix(sizes.tile(streamed))], stretch * streamed);
-    fetch_tile::<F>(first, view, line, 0, shared, start_of::<F>(stretch, 0usize, sizes), layout);
-    fetch_tile::<F>(second, view, line, 0, shared, start_of::<F>(stretch, 1usize, sizes), layout);
-    commit::<F>();
+    let (tile, line) = (comptime![sizes.tile(streamed)], stretch * streamed);
+    fetch_tile::<F>(first, view, line, shared, start_of::<F>(stretch, 0usize, sizes), tile);
+    fetch_tile::<F>(second, view, line, shared, start_of::<F>(stretch, 1usize, sizes), tile);
 }
 
 /// Waits for a stretch, and starts fetching the next.
@@ -169,7 +167,7 @@ pub fn advance<F: Float>(
     shared: &mut [F],
     #[comptime] sizes: Sizes,
 ) {
-    await_batches::<F>(0usize);
+    await_fetches::<F>();
     if (stretch + 1) * streamed::<F>() < view.rows {
         stream::<F>(first, second, view, stretch + 1, shared, sizes);
     }
@@ -190,11 +188,7 @@ pub fn dot_products<F: Float>(
     for block in 0..comptime![sizes.blocks()] {
         let right =
             Corner { start: start_of::<F>(stretch, which, sizes), line: 0, term: block * BLOCK };
-        let span = comptime![Span {
-            first: which * sizes.blocks() + block,
-            high: 1,
-            wide: streamed / BLOCK
-        }];
+        let span = comptime![Span { left: which * sizes.blocks() + block, wide: streamed / BLOCK }];
         accumulate::<F>(&mut sums, held, shared, &right, comptime![sizes.tile(streamed)], span);
     }
     sums
@@ -215,7 +209,7 @@ pub fn add_weighted<F: Float>(
     for block in 0..comptime![streamed / BLOCK] {
         let right =
             Corner { start: start_of::<F>(stretch, which, sizes), line: 0, term: block * BLOCK };
-        let span = comptime![Span { first: 0, high: 1, wide: sizes.blocks() }];
+        let span = comptime![Span { left: 0, wide: sizes.blocks() }];
         let tile = comptime![sizes.tile(streamed).transposed()];
         accumulate::<F>(features, &as_left::<F>(weights, block), shared, &right, tile, span);
     }
