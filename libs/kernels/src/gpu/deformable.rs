@@ -289,7 +289,7 @@ fn deformable_offset_gradient<F: Float, N: Size>(
     #[define(F)] _element: ElemType,
 ) {
     let vectors = geometry.channels / N::value();
-    let pair = (ABSOLUTE_POS / SHARERS).min(pairs - 1);
+    let pair = select(ABSOLUTE_POS < pairs * SHARERS, ABSOLUTE_POS / SHARERS, pairs - 1);
     let (pixel, tap) = (pair / geometry.taps, pair % geometry.taps);
     let at = spot::<F>(offsets, pixel, tap, geometry);
     // Of the value at each corner.

@@ -46,7 +46,7 @@ fn pairs<F: Float>(
             let query = if comptime![holds_queries] { own } else { other };
             let key = if comptime![holds_queries] { other } else { own };
             let note = notes[at_query(seat, query, sizes)];
-            let score = score::<F>(weight.extract(index), table, regions, seat, query, key, sizes);
+            let score = score(weight.extract(index), table, regions, seat, query, key, sizes);
             weight.insert(index, power_of_two::<F>(score - note.extract(0usize)));
             mean.insert(index, note.extract(1usize));
         }

@@ -75,7 +75,7 @@ pub fn attention_forward<F: Float>(
                     (held_token(&seat, index), streamed_token::<F>(stretch, eighth, index));
                 scores.insert(
                     index,
-                    score::<F>(scores.extract(index), table, regions, &seat, query, key, sizes),
+                    score(scores.extract(index), table, regions, &seat, query, key, sizes),
                 );
             }
             weights[eighth] = scores;

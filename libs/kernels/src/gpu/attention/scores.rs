@@ -227,7 +227,7 @@ pub fn streamed_token<F: Float>(
 
 /// From the dot product of a query and a key, as a power of two.
 #[cube]
-pub fn score<F: Float>(
+pub fn score(
     product: f32,
     table: &[f32],
     regions: &[f32],
