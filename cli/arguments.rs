@@ -12,6 +12,7 @@ use willis_study::{Architecture, DeviceKind, Encoder};
 
 use crate::data::Inspect;
 use crate::logging::LogFormat;
+use crate::monitoring::{Tracking, Web};
 use crate::service;
 
 /// Trains and compares medical image segmentation networks.
@@ -69,6 +70,8 @@ pub struct Demo {
     /// What to compute on
     #[arg(long, default_value = "cpu")]
     pub device: Device,
+    #[command(flatten)]
+    pub watching: Watching,
 }
 
 #[derive(Args)]
@@ -197,6 +200,19 @@ pub struct Train {
     /// Check the study and its data, and print what would be trained
     #[arg(long)]
     pub dry_run: bool,
+    #[command(flatten)]
+    pub watching: Watching,
+}
+
+#[derive(Args)]
+pub struct Watching {
+    /// Keep the dashboard up after the study has ended, until Ctrl-C
+    #[arg(long, help_heading = "Monitoring")]
+    pub stay: bool,
+    #[command(flatten)]
+    pub web: Web,
+    #[command(flatten)]
+    pub tracking: Tracking,
 }
 
 #[derive(Args)]

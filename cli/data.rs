@@ -13,7 +13,7 @@ use willis_dataset::{
     Case, CaseSummary, Dataset, Inspection, LoadedCase, Problem, Sites, Survey, inspect_with, split,
 };
 use willis_imaging::{Connectivity, Label};
-use willis_report::{OVERLAYS_TITLE, Picture, Volume, overlays};
+use willis_report::{OVERLAYS_TITLE, Picture, Stack, Volume, overlays};
 use willis_store::{Folder, Roots, read_file};
 
 use self::summary::Summary;
@@ -178,7 +178,10 @@ fn picture(case: &Case, LoadedCase { images, mask, .. }: &LoadedCase, labels: &[
     let mut truth = mask.voxels();
     truth.iter_mut().filter(|own| !values.contains(own)).for_each(|ignored| *ignored = 0);
     let (grid, image) = (images.geometry.grid(), &images.channels[0]);
-    Picture::new(case.id.clone(), &Volume { grid, image, truth: &truth, predictions: &[] })
+    Picture::new(
+        case.id.clone(),
+        &Stack::new(&Volume { grid, image, truth: &truth, predictions: &[] }),
+    )
 }
 
 fn notes(dataset: &Dataset, (case, (survey, details)): &Checked) -> Vec<Problem> {

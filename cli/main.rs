@@ -5,6 +5,7 @@ mod bench;
 mod data;
 mod doctor;
 mod logging;
+mod monitoring;
 mod output;
 mod plan;
 mod predict;
@@ -81,8 +82,8 @@ async fn run(
 ) -> anyhow::Result<()> {
     let output = if arguments.json { Output::Json } else { Output::Text };
     match arguments.command {
-        Command::Demo(demo) => train::demo(demo, output, display, format).await,
-        Command::Train(train) => train::train(train, output, display, format).await,
+        Command::Demo(demo) => train::demo(demo, output, display, format, logs).await,
+        Command::Train(train) => train::train(train, output, display, format, logs).await,
         Command::Phantom(phantom) => data::phantom(phantom, output).await,
         Command::Inspect(inspect) => data::inspect(inspect, output).await,
         Command::Plan(plan) => plan::plan(plan, output).await,

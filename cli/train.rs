@@ -1,15 +1,19 @@
 //! `train` and `demo`.
 
+use std::net::Ipv4Addr;
+
 use anyhow::{Context, ensure};
 use serde_json::json;
-use willis_coordinator::LocalCluster;
+use tokio::sync::mpsc::Receiver;
+use willis_coordinator::{LocalCluster, Monitoring};
 use willis_dataset::phantom::{Lesions, Phantoms};
 use willis_dataset::{Layout, available_threads};
 use willis_engine::{Compute, Hardware, match_pretrained};
+use willis_proto::LogLine;
 use willis_store::{Folder, Roots};
 use willis_study::{Budget, DeviceKind, Matched, Model, Origin, Pretrained, Study, StudyFile};
 
-use crate::arguments::{Demo, Resources, Train};
+use crate::arguments::{Demo, Resources, Train, Watching};
 use crate::logging::LogFormat;
 use crate::output::{Output, table};
 use crate::progress::Display;
@@ -29,6 +33,7 @@ pub async fn train(
     output: Output,
     display: Display,
     format: LogFormat,
+    logs: Receiver<LogLine>,
 ) -> anyhow::Result<()> {
     let resolved = async {
         let mut study =
@@ -42,7 +47,16 @@ pub async fn train(
     match arguments.store {
         Some(store) if !arguments.dry_run => {
             let store = Folder::open(&store).context("--store")?;
-            run(study, &store, machine(&arguments.resources, format)?, output, display).await
+            run(
+                study,
+                &store,
+                machine(&arguments.resources, format)?,
+                &arguments.watching,
+                logs,
+                output,
+                display,
+            )
+            .await
         }
         _ => dry_run(study, output).await,
     }
@@ -53,6 +67,7 @@ pub async fn demo(
     output: Output,
     display: Display,
     format: LogFormat,
+    logs: Receiver<LogLine>,
 ) -> anyhow::Result<()> {
     let mut resources = Resources { workers: None, threads: None, device: arguments.device };
     if Hardware::detect().choose(arguments.device.wish())? == DeviceKind::Cpu {
@@ -78,6 +93,8 @@ pub async fn demo(
         Study::resolve(&file, &Roots::default()).await?,
         &store,
         machine(&resources, format)?,
+        &arguments.watching,
+        logs,
         output,
         display,
     )
@@ -122,6 +139,8 @@ async fn run(
     study: Study,
     store: &Folder,
     machine: Machine,
+    Watching { stay, web, tracking }: &Watching,
+    logs: Receiver<LogLine>,
     output: Output,
     display: Display,
 ) -> anyhow::Result<()> {
@@ -136,7 +155,10 @@ async fn run(
         observer: &observer,
         interrupt: crate::signals::interrupt()?,
     };
-    let (report, findings) = cluster.run(study, store).await?;
+    let mut http = web.bind(web.http.unwrap_or((Ipv4Addr::LOCALHOST, 0).into())).await?;
+    http.stay = stay.then(|| cluster.interrupt.clone());
+    let monitoring = Monitoring { http: Some(http), mlflow: tracking.server()?, logs };
+    let (report, findings) = cluster.run(study, store, monitoring).await?;
     drop(observer);
     output.print(&report, || crate::report::describe(&report, &findings))
 }

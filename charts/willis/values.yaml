@@ -88,7 +88,7 @@ networkPolicy:
   enabled: true
   # The peers, besides Willis's own pods, that may call the coordinator. If empty, all may.
   clients: []
-  # Those that may read /metrics. If empty, all pods may.
+  # Those that may call the HTTP port: Prometheus, and any proxy of the dashboard. If empty, all pods may.
   monitors: []
 
 # For gRPC. The controller has to pass TLS through, and routes by the name `willis`, which
@@ -103,6 +103,20 @@ ingress:
 serviceMonitor:
   enabled: false
   labels: {}
+# The alerts of files/alerts.yaml. Needs the Prometheus Operator too.
+prometheusRule:
+  enabled: false
+  labels: {}
+# files/grafana.json, in a ConfigMap with the label that Grafana's sidecar looks for.
+grafanaDashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+
+http:
+  # Whether /metrics, which needs no token, names each run in training and gives its curves.
+  metricsByRun: false
+  # Set it if a proxy with TLS stands before the dashboard. Otherwise only `kubectl port-forward` reaches that.
+  behindTls: false
 
 job:
   # A study's text: --set-file job.study=STUDY.toml. The chart is then no service but one Job, with

@@ -9,6 +9,7 @@ use clap::{Args, Subcommand};
 use willis_proto::Role;
 
 use crate::arguments::{Device, count};
+use crate::monitoring::{Tracking, Web};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -72,11 +73,12 @@ pub struct Coordinator {
     /// For gRPC, with TLS unless it is on loopback
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7457", value_parser = socket)]
     pub listen: SocketAddr,
-    /// Answer /healthz and /metrics over plain HTTP here
-    #[arg(long, value_name = "ADDR", value_parser = socket)]
-    pub http: Option<SocketAddr>,
     #[command(flatten)]
     pub secret: SecretSource,
+    #[command(flatten)]
+    pub web: Web,
+    #[command(flatten)]
+    pub tracking: Tracking,
 }
 
 #[derive(Args)]
@@ -98,6 +100,8 @@ pub struct Job {
     pub patience: Duration,
     #[command(flatten)]
     pub secret: SecretSource,
+    #[command(flatten)]
+    pub tracking: Tracking,
 }
 
 #[derive(Args)]
@@ -286,7 +290,7 @@ pub struct Drain {
     pub no_wait: bool,
 }
 
-fn socket(text: &str) -> Result<SocketAddr, &'static str> {
+pub fn socket(text: &str) -> Result<SocketAddr, &'static str> {
     text.replacen("localhost:", "127.0.0.1:", 1)
         .parse()
         .or(Err("give an IP address and a port, like 0.0.0.0:7457"))

@@ -1,7 +1,9 @@
 //! `job`.
 
 use anyhow::Context;
-use willis_coordinator::BatchJob;
+use tokio::sync::mpsc::Receiver;
+use willis_coordinator::{BatchJob, Monitoring};
+use willis_proto::LogLine;
 use willis_store::{Folder, Roots};
 use willis_study::{Origin, Study, StudyFile};
 
@@ -10,7 +12,12 @@ use super::secret;
 use crate::output::Output;
 use crate::progress::Display;
 
-pub async fn run(arguments: Job, output: Output, display: Display) -> anyhow::Result<()> {
+pub async fn run(
+    arguments: Job,
+    output: Output,
+    display: Display,
+    logs: Receiver<LogLine>,
+) -> anyhow::Result<()> {
     let interrupt = crate::signals::interrupt()?;
     let store = Folder::open(&arguments.store).context("--store")?;
     let secret = secret::read_or_make(&arguments.secret, Some(&store))?;
@@ -30,7 +37,8 @@ pub async fn run(arguments: Job, output: Output, display: Display) -> anyhow::Re
         observer: &observer,
         interrupt,
     };
-    let (report, findings) = job.run(study, &store).await?;
+    let monitoring = Monitoring { http: None, mlflow: arguments.tracking.server()?, logs };
+    let (report, findings) = job.run(study, &store, monitoring).await?;
     drop(observer);
     output.print(&report, || crate::report::describe(&report, &findings))
 }

@@ -16,11 +16,11 @@ mod worker;
 use anyhow::Context;
 use futures::FutureExt;
 use tokio::sync::mpsc::Receiver;
-use willis_coordinator::ServiceOptions;
+use willis_coordinator::{Monitoring, ServiceOptions};
 use willis_proto::LogLine;
 use willis_store::{Folder, Roots};
 
-pub use self::arguments::{Command, Remote};
+pub use self::arguments::{Command, Remote, socket};
 pub use self::export::export;
 pub use self::worker::Machine;
 use crate::logging::LogFormat;
@@ -37,7 +37,7 @@ pub async fn run(
     match command {
         Command::Coordinator(arguments) => coordinate(arguments, logs).await,
         Command::Worker(arguments) => worker::work(arguments, format, logs).await,
-        Command::Job(arguments) => job::run(arguments, output, display).await,
+        Command::Job(arguments) => job::run(arguments, output, display, logs).await,
         Command::Token(command) => token::run(command, output).await,
         Command::Submit(arguments) if arguments.kubernetes => kubernetes::print_job(&arguments),
         Command::Submit(arguments) => studies::submit(arguments, output, display).await,
@@ -63,15 +63,18 @@ async fn coordinate(
     let secret = secret::read_or_make(&arguments.secret, Some(&store))?;
     let file = secret::file(&arguments.secret)?;
     let hidden = file.iter().cloned().chain([store.to_string()]).collect();
+    let http = match arguments.web.http {
+        Some(address) => Some(arguments.web.bind(address).await?),
+        None => None,
+    };
     let options = ServiceOptions {
         roots: Roots::new(&arguments.data_root).context("--data-root")?.hiding(hidden),
         secret,
         beside_secret: file.map(|file| Folder::open(&format!("{file}.revocations"))).transpose()?,
         store,
         listen: arguments.listen,
-        http: arguments.http,
         match_pretrained: |study| willis_engine::match_pretrained(study).boxed_local(),
-        logs,
+        monitoring: Monitoring { http, mlflow: arguments.tracking.server()?, logs },
     };
     tracing::info!("build {}", crate::BUILD);
     willis_coordinator::serve(options, crate::signals::interrupt()?).await

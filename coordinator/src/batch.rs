@@ -14,6 +14,7 @@ use willis_store::Folder;
 use willis_study::{DeviceKind, Study};
 
 use crate::conduct::{Mode, Venue, conduct};
+use crate::monitoring::{Monitoring, Single, Studies};
 use crate::pool::{Cluster, QUIET, Starting};
 use crate::records::{Term, dealt_folder, study_folder};
 use crate::server::{Door, Gate, Server};
@@ -39,7 +40,12 @@ pub struct BatchJob<'a> {
 
 impl BatchJob<'_> {
     /// Runs or resumes the study.
-    pub async fn run(self, study: Study, store: &Folder) -> anyhow::Result<(Report, Findings)> {
+    pub async fn run(
+        self,
+        study: Study,
+        store: &Folder,
+        monitoring: Monitoring,
+    ) -> anyhow::Result<(Report, Findings)> {
         // First, because a job that cannot listen must not displace one that does.
         let server = Server::bind(self.listen)?;
         let term = Term::claim(store, format!("{}/jobs", study_folder(&study.name))).await?;
@@ -48,15 +54,16 @@ impl BatchJob<'_> {
         tracing::info!("listening on {}, with the store {store}", server.url()?);
 
         let (cluster, gate) = (Cluster::default(), Arc::new(Gate::new(self.secret)));
+        let single = Single::new(&study, USER, &cluster, store, &self.interrupt);
+        let (tracker, studies) = (single.tracker.clone(), Studies::Single(single));
         let door = Door {
             cluster: cluster.clone(),
             gate: gate.clone(),
             store: store.clone(),
             landmark: Some(term.landmark()),
-            service: None,
+            studies: studies.clone(),
         };
         let (name, starting) = (study.name.clone(), cluster.starting(&study.name));
-        let tracker = Arc::new(Tracker::new(&name, USER, 0));
         let watch = async {
             let mut last_unhindered = Instant::now();
             loop {
@@ -71,14 +78,17 @@ impl BatchJob<'_> {
             }
         };
         let work = see_through(study, store, &cluster, tracker.clone(), starting);
-        tokio::select! {
-            outcome = work.instrument(tracing::error_span!("study", study = name)) => outcome,
-            () = self.interrupt.cancelled() => Err(Interrupted.into()),
-            () = term.superseded() => bail!("another job has taken over the study {name:?}"),
-            error = watch => Err(error),
-            error = server.run(gate, door, None) => Err(error),
-            never = cluster.tend() => match never {},
-        }
+        let whole = async {
+            tokio::select! {
+                outcome = work.instrument(tracing::error_span!("study", study = name)) => outcome,
+                () = self.interrupt.cancelled() => Err(Interrupted.into()),
+                () = term.superseded() => bail!("another job has taken over the study {name:?}"),
+                error = watch => Err(error),
+                error = server.run(gate.clone(), door, None) => Err(error),
+                never = cluster.tend() => match never {},
+            }
+        };
+        monitoring.beside(&studies, gate.clone(), whole).await
     }
 }
 

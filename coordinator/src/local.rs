@@ -16,6 +16,7 @@ use willis_study::Study;
 
 use crate::Report;
 use crate::conduct::{Mode, Venue, conduct};
+use crate::monitoring::{Monitoring, Single, Studies};
 use crate::pool::Cluster;
 use crate::server::{Door, Gate, Server};
 use crate::tracker::Tracker;
@@ -63,7 +64,12 @@ pub struct LocalCluster<'a> {
 impl LocalCluster<'_> {
     /// Runs or resumes the study. A worker that dies or hangs is replaced. None outlives this call,
     /// nor for long this process.
-    pub async fn run(self, study: Study, store: &Folder) -> anyhow::Result<(Report, Findings)> {
+    pub async fn run(
+        self,
+        study: Study,
+        store: &Folder,
+        monitoring: Monitoring,
+    ) -> anyhow::Result<(Report, Findings)> {
         // A store that is out of reach from the start is more likely misspelt.
         store.list(&format!("{}/terms", crate::records::study_folder(&study.name))).await?;
         willis_store::wait_out_outages();
@@ -71,12 +77,14 @@ impl LocalCluster<'_> {
         let token = secret.issue(&Claims::new(USER, Role::Worker)).reveal();
         let server = Server::bind((Ipv4Addr::LOCALHOST, 0).into())?;
         let (url, gate) = (server.url()?, Arc::new(Gate::new(secret)));
+        let single = Single::new(&study, USER, &cluster, store, &self.interrupt);
+        let studies = Studies::Single(single.clone());
         let door = Door {
             cluster: cluster.clone(),
             gate: gate.clone(),
             store: store.clone(),
             landmark: None,
-            service: None,
+            studies: studies.clone(),
         };
         let dismiss = self.interrupt.child_token();
 
@@ -90,15 +98,20 @@ impl LocalCluster<'_> {
         }));
         let work = async {
             let _dismiss = dismiss.clone().drop_guard();
-            let work =
-                self.interrupt.run_until_cancelled(self.conduct(study, store, &cluster)).await;
+            let work = self
+                .interrupt
+                .run_until_cancelled(self.conduct(study, store, &cluster, &single.tracker))
+                .await;
             Ok(work.unwrap_or_else(|| Err(Interrupted.into())))
         };
-        tokio::select! {
-            both = async { tokio::try_join!(work, keepers) } => both?.0,
-            error = server.run(gate, door, None) => Err(error),
-            never = cluster.tend() => match never {},
-        }
+        let whole = async {
+            tokio::select! {
+                both = async { tokio::try_join!(work, keepers) } => both?.0,
+                error = server.run(gate.clone(), door, None) => Err(error),
+                never = cluster.tend() => match never {},
+            }
+        };
+        monitoring.beside(&studies, gate.clone(), whole).await
     }
 
     async fn conduct(
@@ -106,12 +119,12 @@ impl LocalCluster<'_> {
         study: Study,
         store: &Folder,
         cluster: &Cluster,
+        tracker: &Arc<Tracker>,
     ) -> anyhow::Result<(Report, Findings)> {
         while !(0..self.workers).all(|index| cluster.look().is_responsive(&name(index))) {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
-        let (tracker, starting) =
-            (Arc::new(Tracker::new(&study.name, USER, 0)), cluster.starting(&study.name));
+        let starting = cluster.starting(&study.name);
         let venue = Venue {
             cluster: cluster.clone(),
             store: store.clone(),

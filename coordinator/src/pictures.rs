@@ -2,9 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::Context;
+use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use willis_dataset::{Mask, available_threads, compute};
-use willis_report::{Picture, Volume};
+use willis_dataset::{Dataset, Mask, available_threads, compute};
+use willis_report::{Picture, Stack, Volume};
+use willis_store::Digest;
+use willis_study::Study;
 
 use crate::cohort::{Cohort, Entrant};
 use crate::evaluation::read_truth;
@@ -14,8 +18,7 @@ const MOST_AT_ONCE: usize = 4;
 
 /// Over the labels, under the first seed.
 fn dice(entrant: &Entrant, case: usize) -> f64 {
-    let labels = &entrant.row.trials[0].cases[case].labels;
-    labels.values().map(|label| label.dice).sum::<f64>() / labels.len() as f64
+    entrant.row.trials[0].cases[case].mean_dice()
 }
 
 /// The best, the median and the worst case of each entrant that has masks.
@@ -67,25 +70,43 @@ async fn picture(
     reasons: Vec<String>,
 ) -> anyhow::Result<Picture> {
     let (Cohort { study, dataset, surveys, .. }, id) = (cohort, &cohort.cases[case].id);
-    let channels =
-        dataset.find_channels(&study.channel_lists().pop_first().expect("a study has channels"))?;
-    let files = dataset.files(dataset.case(id).expect("it was scored"), &channels[..1])?;
-    let (images, truth) = (
-        files.images(&dataset.folder).await?,
-        read_truth(dataset, id, &surveys[id].mask_digest).await?,
-    );
-    let mut files = Vec::new();
+    let mut masks = Vec::new();
     for entrant in entrants {
         let (caption, address) = (
             format!("{}: {:.3}", entrant.row.name, dice(entrant, case)),
             entrant.masks[case].clone(),
         );
-        files.push((caption, cohort.read_mask(&address).await?, address));
+        masks.push(MaskFile { caption, bytes: cohort.read_mask(&address).await?, address });
     }
+    let (channel, stack) = read_stack(study, dataset, id, &surveys[id].mask_digest, masks).await?;
+    let caption = format!("{id} ({channel}): {}", reasons.join(", "));
+    Ok(compute(move || Picture::new(caption, &stack)).await)
+}
+
+/// A prediction that is to be drawn.
+pub(crate) struct MaskFile {
+    pub caption: String,
+    pub address: String,
+    pub bytes: Bytes,
+}
+
+/// The name of a case's first channel, and that with its truth and these masks.
+pub(crate) async fn read_stack(
+    study: &Study,
+    dataset: &Dataset,
+    id: &str,
+    surveyed: &Digest,
+    masks: Vec<MaskFile>,
+) -> anyhow::Result<(String, Stack)> {
+    let mut channels =
+        dataset.find_channels(&study.channel_lists().pop_first().expect("a study has channels"))?;
+    let files =
+        dataset.files(dataset.case(id).context("it is not in the dataset")?, &channels[..1])?;
+    let (images, truth) =
+        (files.images(&dataset.folder).await?, read_truth(dataset, id, surveyed).await?);
     let scored: Vec<_> =
         study.scored_labels.iter().flat_map(|label| label.covers()).copied().collect();
-    let (caption, labelling) =
-        (format!("{id} ({}): {}", channels[0], reasons.join(", ")), dataset.labelling.clone());
+    let labelling = dataset.labelling.clone();
     compute(move || {
         let grid = images.geometry.grid();
         let truth = truth.aligned_to(grid)?.voxels();
@@ -99,18 +120,14 @@ async fn picture(
             )
         };
         let mut predictions = Vec::new();
-        for (caption, bytes, address) in files {
+        for MaskFile { caption, address, bytes } in masks {
             let mask = Mask::decode_declared(&address, &bytes, &labelling.values())?.sparse();
             predictions.push((caption, counted(&mask.aligned_to(grid)?.voxels())));
         }
-        Ok(Picture::new(
-            caption,
-            &Volume {
-                grid,
-                image: &images.channels[0],
-                truth: &counted(&truth),
-                predictions: &predictions,
-            },
+        let (image, truth) = (&images.channels[0], &counted(&truth));
+        Ok((
+            channels.remove(0),
+            Stack::new(&Volume { grid, image, truth, predictions: &predictions }),
         ))
     })
     .await

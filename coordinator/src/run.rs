@@ -261,6 +261,13 @@ fn spec(Conductor { study, data, term, identity, .. }: &Conductor, index: usize)
         study.models.iter().find(|model| model.name == id.model).expect("a run has a model");
     let (cases, fold) = (data.cases(&model.name), &study.folds[id.fold]);
     let select = |ids: &[String]| ids.iter().map(|id| (id.clone(), cases[id].clone())).collect();
+    // An empty mask has a Dice only if the prediction is wrong.
+    let labelled: Vec<_> =
+        fold.val.iter().filter(|id| cases[*id].summary.labelled_ml() > 0.0).collect();
+    // Spread out, because neighbours by name often come from one site.
+    let count = model.quick_validation.min(labelled.len());
+    let watched: Vec<_> =
+        (0..count).map(|index| labelled[index * labelled.len() / count].clone()).collect();
     RunSpec {
         home: term.run(id, identity).home,
         roots: study.roots.clone(),
@@ -275,5 +282,6 @@ fn spec(Conductor { study, data, term, identity, .. }: &Conductor, index: usize)
         } else {
             &[]
         }),
+        watched: select(&watched),
     }
 }

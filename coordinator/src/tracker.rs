@@ -91,6 +91,16 @@ impl Tracker {
     }
 }
 
+/// The status of a study that has ended, whose open runs are cancelled with it.
+pub(crate) fn stop_runs(mut status: StudyStatus) -> StudyStatus {
+    for run in status.runs.iter_mut().filter(|run| !matches!(&*run.state, "finished" | "failed")) {
+        (run.state, run.reason, run.seconds_left, run.samples_per_s) =
+            ("cancelled".into(), String::new(), None, None);
+        run.workers.clear();
+    }
+    StudyStatus { workers: 0, seconds_left: None, ..status }
+}
+
 /// Says when each waiting run should end, and returns when the last does: if the study keeps its
 /// workers, and a step takes as long as in the model's other runs, or else in the study's.
 fn forecast(runs: &mut [RunStatus]) -> Option<f64> {

@@ -54,4 +54,9 @@ impl RunStatus {
     pub fn name(&self) -> String {
         format!("{} fold {} seed {}", self.model, self.fold, self.seed)
     }
+
+    /// Whether the store may have something of it. A failed run does not always tell its step.
+    pub fn has_begun(&self) -> bool {
+        self.step > 0 || self.state == "failed"
+    }
 }

@@ -25,6 +25,18 @@ pub enum Role {
     Admin,
 }
 
+impl Role {
+    /// Whether it can submit studies, and change any.
+    pub fn may_write(self) -> bool {
+        matches!(self, Self::Submitter | Self::Admin)
+    }
+
+    /// The answer to a call that it does not allow.
+    pub fn refusal(self) -> tonic::Status {
+        tonic::Status::permission_denied(format!("a token with the role {self} cannot do that"))
+    }
+}
+
 impl FromStr for Role {
     type Err = serde::de::value::Error;
 

@@ -1,7 +1,6 @@
 //! What Slurm and Kubernetes run, without either. `tests/deploy` has the real ones.
 
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
@@ -9,6 +8,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
 
+use crate::dashboard::Web;
 use crate::harness::{Cluster, ENDLESS, Process, SECRET, eventually};
 use crate::support::{Lab, assert_refused};
 
@@ -104,16 +104,12 @@ fn one_command_keeps_several_workers() {
 #[test]
 fn metrics_count_and_name_nothing() {
     let mut cluster = Cluster::plan(Lab::with_data("isles"));
-    let http = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    cluster.flags += &format!(" --http {http}");
-    cluster.restart();
+    let web = Web::of(&mut cluster);
     cluster.submit("private", ENDLESS);
     let _worker = cluster.worker("private");
     cluster.stepping("private", &["private"], 0);
 
-    let (mut stream, mut answer) = (TcpStream::connect(http).unwrap(), String::new());
-    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
-    stream.read_to_string(&mut answer).unwrap();
+    let (_, answer) = web.ask("GET /metrics", "");
     for line in [
         r#"willis_studies{state="running"} 1"#,
         r#"willis_studies{state="failed"} 0"#,

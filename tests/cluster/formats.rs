@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use crate::dashboard::Web;
 use crate::harness::Cluster;
 use crate::support::Lab;
 
@@ -37,7 +38,12 @@ fn every_format_version_opens_whole() {
         }
 
         let mut cluster = Cluster::plan(lab);
-        cluster.restart();
+        let web = Web::of(&mut cluster);
+        for study in ["done", "halted"] {
+            let view = web.json(&format!("studies/{study}"), &cluster.token);
+            assert!(view["runs"][0]["points"][0]["loss"].is_f64(), "{view}");
+        }
+        assert_eq!(web.json("studies/done/comparison", &cluster.token)["is_final"], true);
         assert_eq!(cluster.json("status halted")["state"], "cancelled");
         assert_eq!(cluster.json("status done")["runs"][0]["state"], "finished");
         assert!(cluster.text("logs halted").contains("saved at step"));

@@ -4,6 +4,7 @@ mod access;
 mod batch;
 mod chaos;
 mod credentials;
+mod dashboard;
 mod elastic;
 mod formats;
 mod harness;

@@ -55,6 +55,7 @@ pub async fn check_weights(study_file: &Path, result: &Value) {
             steps,
             training,
             selection: Vec::new(),
+            watched: Vec::new(),
         };
 
         let reported = &result["runs"][index];

@@ -30,3 +30,6 @@ networkPolicy:
   monitors: [{namespaceSelector: {matchLabels: {name: monitoring}}}]
 ingress: {enabled: true, className: nginx}
 serviceMonitor: {enabled: true, labels: {release: prometheus}}
+prometheusRule: {enabled: true, labels: {release: prometheus}}
+grafanaDashboard: {enabled: true}
+http: {metricsByRun: true, behindTls: true}

@@ -15,8 +15,8 @@ class Chart(Case):
     def validate(self, manifest: str) -> dict[str, Any]:
         """The objects by KIND/NAME, if they fit the oldest Kubernetes that the chart allows."""
         objects = [own for own in yaml.safe_load_all(manifest) if own]
-        # Its schema comes with the Prometheus Operator.
-        known = [own for own in objects if own["kind"] != "ServiceMonitor"]
+        # Their schemas come with the Prometheus Operator.
+        known = [own for own in objects if own["kind"] not in ["ServiceMonitor", "PrometheusRule"]]
         (self.folder / "all.yaml").write_text(yaml.safe_dump_all(known))
         run("kubernetes-validate", "--strict", "-k", "1.31", self.folder / "all.yaml")
         return {f"{own['kind']}/{own['metadata']['name']}": own for own in objects}
@@ -34,6 +34,16 @@ class Chart(Case):
 
     def test_by_default_the_store_is_on_a_claim(self) -> None:
         self.assertIn("PersistentVolumeClaim/lab-volume", self.render())
+
+    def test_monitoring_is_off_until_it_is_asked_for(self) -> None:
+        plain, objects = json.dumps(self.render()), self.render(f"--values={EVERYTHING}")
+        for words in ["--metrics-by-run", "--http-behind-tls", "PrometheusRule", "grafana"]:
+            self.assertEqual([words in plain, words in json.dumps(objects)], [False, True], words)
+        rules, panels = (
+            (CHART / "files" / own).read_text() for own in ["alerts.yaml", "grafana.json"]
+        )
+        self.assertEqual(objects["PrometheusRule/lab-alerts"]["spec"], yaml.safe_load(rules))
+        self.assertEqual(objects["ConfigMap/lab-grafana"]["data"], {"willis.json": panels})
 
     def test_pools_replace_the_defaults(self) -> None:
         objects = self.render(f"--values={EVERYTHING}")

@@ -62,7 +62,7 @@ impl Lab {
         command.args(arguments.split(' ')).current_dir(self.0.path());
         // These tests are of the CPU, also on a machine with GPUs.
         command.env("CUDA_VISIBLE_DEVICES", "").env("TMPDIR", self.0.path());
-        command.env("XDG_CONFIG_HOME", self.path("config"));
+        command.env("XDG_CONFIG_HOME", self.path("config")).env_remove("MLFLOW_TRACKING_URI");
         for variable in
             ["COORDINATOR", "TOKEN", "TOKEN_FILE", "SECRET", "SECRET_FILE", "LOG_FORMAT"]
         {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use willis_proto::holding::Phase;
-use willis_proto::{Assign, Heartbeat, Holding};
+use willis_proto::{Assign, Course, Heartbeat, Holding};
 
 use crate::replica::Replica;
 
@@ -55,6 +55,8 @@ struct State {
     is_leaving: bool,
     is_leader: bool,
     holding: Option<Holding>,
+    /// Until it is sent.
+    course: Option<Course>,
     replica: Option<Arc<Replica>>,
     task: Task,
     task_began: Option<Instant>,
@@ -143,6 +145,15 @@ impl Board {
                 self.changed.notify_one();
             }
         }
+    }
+
+    /// Has this sent after the next heartbeat, unless a later one comes first.
+    pub fn show_course(&self, course: Course) {
+        self.state().course = Some(course);
+    }
+
+    pub fn take_course(&self) -> Option<Course> {
+        self.state().course.take()
     }
 
     pub fn set_replica(&self, replica: Option<Arc<Replica>>) {

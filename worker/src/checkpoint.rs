@@ -15,6 +15,7 @@ use willis_report::History;
 use willis_store::{Error, Folder, Object};
 use willis_study::RunHome;
 
+use crate::events;
 use crate::replica::Replica;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -104,6 +105,7 @@ pub async fn save(
     let manifest = Manifest { identity: home.identity.clone(), step, object, history };
     // The name is random, so only a repeated request finds it taken.
     let _ = store.commit(&format!("{stem}.json"), &manifest).await?;
+    events::extend(store, &replica.run, &manifest.history).await;
 
     let files = files(store, home).await?;
     let fallback = committed(&files).rfind(|(own, _)| *own < step).map_or(step, |(own, _)| *own);

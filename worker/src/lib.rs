@@ -5,6 +5,7 @@ mod agreement;
 mod board;
 mod checkpoint;
 mod duty;
+mod events;
 mod fitness;
 mod generation;
 mod jobs;

@@ -108,6 +108,7 @@ mod tests {
             training,
             pretrained: None,
             selection: vec![],
+            watched: vec![],
             home: RunHome::default(),
             roots: study.roots,
         }

@@ -176,6 +176,7 @@ async fn serve(
             () = board.changed.notified() => send(Body::Heartbeat(board.heartbeat(posted))),
             _ = pulse.tick() => {
                 send(Body::Heartbeat(board.heartbeat(posted)));
+                board.take_course().map(Body::Course).into_iter().for_each(send);
                 if jobs.is_empty() {
                     workplace.desk.put_model_away();
                 }

@@ -11,8 +11,8 @@
   {{- if not (or .Values.store .Values.volume.existingClaim) }}
     {{- fail "a Job's results have to outlive it; set store or volume.existingClaim" }}
   {{- end }}
-  {{- if or .Values.ingress.enabled .Values.serviceMonitor.enabled }}
-    {{- fail "a Job has no API and no metrics, so it takes no ingress or serviceMonitor" }}
+  {{- if or .Values.ingress.enabled .Values.serviceMonitor.enabled .Values.prometheusRule.enabled .Values.grafanaDashboard.enabled }}
+    {{- fail "a Job has no API and no metrics, so it takes no ingress, serviceMonitor, prometheusRule or grafanaDashboard" }}
   {{- end }}
 {{- else if .Values.job.queue }}
   {{- fail "job.queue needs a study: --set-file job.study=STUDY.toml" }}

@@ -35,6 +35,12 @@ spec:
             - coordinator
             - --listen=0.0.0.0:7457
             - --http=0.0.0.0:7459
+            {{- if .Values.http.metricsByRun }}
+            - --metrics-by-run
+            {{- end }}
+            {{- if .Values.http.behindTls }}
+            - --http-behind-tls
+            {{- end }}
             - {{ print "--store=" (include "willis.store" .) | include "willis.literal" }}
             {{- range include "willis.dataRoots" . | fromJsonArray }}
             - {{ print "--data-root=" . | include "willis.literal" }}

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use bytes::Bytes;
 use tokio::sync::oneshot;
 use willis_collective::Wire;
 use willis_proto::holding::Phase;
@@ -33,6 +34,8 @@ pub struct Gang {
     pub number: u64,
     /// What a member said last.
     pub latest: Holding,
+    /// The history that a leader sent last, in JSON.
+    pub course: Option<Bytes>,
     /// Why it has members but no generation.
     pub hindrance: &'static str,
     /// Takes what the leader has stored, or the run's failure.
@@ -62,6 +65,7 @@ impl Gang {
             generation,
             number: 0,
             latest,
+            course: None,
             hindrance: "",
             outcome: Some(outcome),
             furthest_step: 0,

@@ -17,7 +17,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use willis_proto::holding::Phase;
-use willis_proto::{Heartbeat, Hello, JobDone, RunKey};
+use willis_proto::{Course, Heartbeat, Hello, JobDone, RunKey};
 
 pub use self::cluster::{Cluster, Starting, Ticket};
 use self::deck::Deck;
@@ -97,6 +97,16 @@ impl Pool {
             }
         }
         is_news
+    }
+
+    /// Unless it is of another generation.
+    pub fn take_course(&mut self, id: WorkerId, course: Course) {
+        let ticket = self.workers.get(&id).and_then(|own| self.by_run.get(own.assigned.as_ref()?));
+        if let Some(gang) = ticket.and_then(|ticket| self.gangs.get_mut(ticket))
+            && gang.generation.as_ref().is_some_and(|own| own.id == course.gang)
+        {
+            gang.course = Some(course.history_json.into());
+        }
     }
 
     pub fn lose(&mut self, id: WorkerId, how: &str) {

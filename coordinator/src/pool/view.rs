@@ -1,8 +1,10 @@
 //! What the pool tells those who ask.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use bytes::Bytes;
 use willis_proto::holding::Phase;
 use willis_proto::{Offer, RunKey, RunStatus, WorkerStatus};
 use willis_study::{DeviceKind, Needs, Precision, RunSpec};
@@ -103,6 +105,15 @@ impl Pool {
 
     pub fn spec(&self, run: &RunKey) -> Option<Arc<dyn Fn() -> RunSpec + Send + Sync>> {
         Some(self.gangs.get(self.by_run.get(run)?)?.training.spec.clone())
+    }
+
+    /// The histories of a study's runs that have a gang, in JSON and by name.
+    pub fn courses(&self, study: &str) -> HashMap<String, Bytes> {
+        let gangs = self
+            .gangs
+            .values()
+            .filter(|own| own.training.key.study == study && own.generation.is_some());
+        gangs.filter_map(|own| Some((own.training.key.run.clone(), own.course.clone()?))).collect()
     }
 
     /// Fills in what a queued run does, or why it waits.

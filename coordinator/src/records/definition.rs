@@ -47,6 +47,20 @@ pub async fn settle_precisions(
     Ok(())
 }
 
+/// Those that a model of a study trains with.
+pub async fn settings(store: &Folder, study: &str, model: &str) -> anyhow::Result<Settings> {
+    let recorded: Option<Model> =
+        store.manifest(&model_record(&super::study_folder(study), model)).await?;
+    Ok(recorded.with_context(|| format!("the settings of {model} have vanished"))?.settings)
+}
+
+/// Of the true mask that a study scores a case against.
+pub async fn mask_digest(store: &Folder, study: &str, case: &str) -> anyhow::Result<Digest> {
+    let recorded: Option<Data> =
+        store.manifest(&format!("{}/{DATA}", super::study_folder(study))).await?;
+    recorded.and_then(|mut own| own.masks.remove(case)).context("the study has no record of it")
+}
+
 fn model_record(study_folder: &str, model: &str) -> String {
     format!("{study_folder}/models/{model}.json")
 }

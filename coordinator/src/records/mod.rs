@@ -2,6 +2,7 @@
 
 mod definition;
 mod run;
+mod saved;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -14,8 +15,9 @@ use willis_report::{Comparison, Findings};
 use willis_store::{Created, Digest, Folder};
 use willis_study::{RunHome, RunId};
 
-pub(crate) use self::definition::{check_or_record, settle_precisions};
+pub(crate) use self::definition::{check_or_record, mask_digest, settings, settle_precisions};
 pub(crate) use self::run::{RESULT, RunRecords, RunResult, Trained};
+pub(crate) use self::saved::Saved;
 use crate::Report;
 
 /// How often a coordinator looks for a successor.
@@ -58,6 +60,19 @@ pub(crate) async fn read_all<T: DeserializeOwned>(
 
 pub(crate) fn study_folder(name: &str) -> String {
     format!("{STUDIES}/{name}")
+}
+
+fn seed_folder(study_folder: &str, model: &str, seed: u64) -> String {
+    format!("{study_folder}/runs/{model}/seed-{seed}")
+}
+
+fn run_folder(study_folder: &str, model: &str, seed: u64, fold: usize) -> String {
+    format!("{}/fold-{fold}", seed_folder(study_folder, model, seed))
+}
+
+/// Of the study that has this name now, once its data is ready.
+pub(crate) async fn identity(store: &Folder, study: &str) -> willis_store::Result<Option<String>> {
+    store.manifest(&format!("{}/{IDENTITY}", study_folder(study))).await
 }
 
 /// Where the service keeps the outcomes of a study's jobs while it runs.
@@ -133,7 +148,7 @@ impl Term {
     }
 
     pub fn run(&self, RunId { model, fold, seed }: &RunId, identity: &str) -> RunRecords {
-        let folder = format!("{}/fold-{fold}", self.seed_folder(model, *seed));
+        let folder = run_folder(&self.folder, model, *seed, *fold);
         let home =
             RunHome { folder, identity_name: self.identity_name(), identity: identity.into() };
         RunRecords { store: self.store.clone(), home, term: self.number }
@@ -146,7 +161,7 @@ impl Term {
     }
 
     pub fn seed_folder(&self, model: &str, seed: u64) -> String {
-        format!("{}/runs/{model}/seed-{seed}", self.folder)
+        seed_folder(&self.folder, model, seed)
     }
 
     /// A folder below `parent` that no other term writes to.

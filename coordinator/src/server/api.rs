@@ -3,10 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use tokio::runtime::Handle;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
-use willis_dataset::compute;
 use willis_proto::coordinator_server::Coordinator;
 use willis_proto::revoke_request::Which;
 use willis_proto::{
@@ -42,14 +40,12 @@ fn open<T>(request: Request<T>, roles: &[Role]) -> Result<(Claims, T), Status> {
 }
 
 impl Api {
-    /// On a thread of its own, so that it keeps no heartbeat waiting, and ends even if its caller
-    /// hangs up.
     async fn apart<T: Send + 'static>(
         &self,
         work: impl AsyncFnOnce(&Arc<Service>) -> Result<T, Status> + Send + 'static,
     ) -> Answer<T> {
         let service = self.service.clone();
-        compute(move || Handle::current().block_on(work(&service))).await.map(Response::new)
+        super::apart(async move || work(&service).await).await.map(Response::new)
     }
 }
 

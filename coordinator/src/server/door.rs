@@ -16,8 +16,8 @@ use willis_proto::{
 use willis_store::Folder;
 
 use super::gate::{Gate, caller};
+use crate::monitoring::Studies;
 use crate::pool::Cluster;
-use crate::service::Service;
 
 /// How long transfers may take to catch up once the store is back.
 const AFTER_OUTAGE: Duration = Duration::from_secs(900);
@@ -29,8 +29,7 @@ pub(crate) struct Door {
     pub store: Folder,
     /// A file by which workers tell that they have that store, unless this process has started them.
     pub landmark: Option<String>,
-    /// Unless the cluster is there for one study.
-    pub service: Option<Arc<Service>>,
+    pub studies: Studies,
 }
 
 #[tonic::async_trait]
@@ -62,7 +61,7 @@ impl Workers for Door {
                 offer.build
             );
         }
-        if let Some(service) = &self.service {
+        if let Studies::Service(service) = &self.studies {
             service.note_device(&offer.device);
         }
         let (orders, stream) = mpsc::unbounded_channel();
@@ -111,8 +110,8 @@ impl Door {
         while let Ok(Some(WorkerMessage { body })) = messages.message().await
             && self.gate.check(claims).is_ok()
         {
-            match (body, &self.service) {
-                (Some(Body::Heartbeat(mut heartbeat)), _) => {
+            match body {
+                Some(Body::Heartbeat(mut heartbeat)) => {
                     // No other worker would do better, and this one may hold hours of unsaved work.
                     heartbeat.is_overdue &=
                         !(heartbeat.awaits_store && willis_store::had_outage_within(AFTER_OUTAGE));
@@ -124,8 +123,9 @@ impl Door {
                         self.cluster.wake();
                     }
                 }
-                (Some(Body::Log(line)), Some(service)) => {
-                    service.log(LogLine { worker: Some(name.into()), ..line })
+                Some(Body::Course(course)) => self.cluster.look().take_course(id, course),
+                Some(Body::Log(line)) => {
+                    self.studies.log(LogLine { worker: Some(name.into()), ..line })
                 }
                 _ => {}
             }

@@ -97,17 +97,19 @@ impl Gate {
             })?;
             let claims = text.parse().and_then(|token| gate.secret.verify(&token));
             let claims = claims.map_err(|error| Status::unauthenticated(error.to_string()))?;
-            gate.check(&claims)?;
-            if !admits(claims.role) {
-                return Err(Status::permission_denied(format!(
-                    "a token with the role {} cannot do that",
-                    claims.role
-                )));
-            }
-            gate.note(&claims);
-            request.extensions_mut().insert(claims);
+            request.extensions_mut().insert(gate.admit(claims, admits)?);
             Ok(request)
         }
+    }
+
+    /// Takes claims whose signature is right, unless they are revoked or of a role that does not fit.
+    pub fn admit(&self, claims: Claims, admits: fn(Role) -> bool) -> Result<Claims, Status> {
+        self.check(&claims)?;
+        if !admits(claims.role) {
+            return Err(claims.role.refusal());
+        }
+        self.note(&claims);
+        Ok(claims)
     }
 
     /// Calls that last ask again and again.

@@ -1,9 +1,8 @@
-//! The gRPC server, and the plain HTTP one beside it.
+//! The gRPC server.
 
 mod api;
 mod door;
 mod gate;
-mod http;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -21,7 +20,11 @@ use willis_proto::{
 pub(crate) use self::api::Api;
 pub(crate) use self::door::Door;
 pub(crate) use self::gate::Gate;
-pub(crate) use self::http::answer_http;
+
+/// On a thread of its own, so that it keeps no heartbeat waiting, and ends even if its caller hangs up.
+pub(crate) async fn apart<T: Send + 'static>(work: impl AsyncFnOnce() -> T + Send + 'static) -> T {
+    willis_dataset::compute(move || tokio::runtime::Handle::current().block_on(work())).await
+}
 
 /// Has TLS unless it listens on loopback alone.
 pub(crate) struct Server(TcpIncoming);

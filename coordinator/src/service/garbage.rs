@@ -6,6 +6,7 @@ use serde::Deserialize;
 use tonic::Status;
 use willis_proto::Reclaimed;
 use willis_store::{Folder, Listed};
+use willis_study::RunHome;
 
 use super::{Service, refusal};
 use crate::records::{DATA, RESULT, STUDIES, USES};
@@ -51,7 +52,7 @@ fn is_in_an_attempt(name: &str) -> bool {
             .strip_prefix(start)
             .is_some_and(|end: &str| end.bytes().all(|own| own.is_ascii_hexdigit()))
     };
-    matches!(parts[..], [_, _, "runs", _, _, _, folder, _, ..] if folder == "checkpoints" || is_numbered(folder, "bundle-") || is_numbered(folder, "term-"))
+    matches!(parts[..], [_, _, "runs", _, _, _, folder, _, ..] if folder == "checkpoints" || folder == RunHome::EVENTS || is_numbered(folder, "bundle-") || is_numbered(folder, "term-"))
 }
 
 async fn find(store: &Folder) -> willis_store::Result<Vec<Listed>> {
@@ -91,7 +92,9 @@ async fn find(store: &Folder) -> willis_store::Result<Vec<Listed>> {
             && let Some(Kept { bundle, predictions }) = store.manifest(&result).await?
         {
             let is_left_over = |folder: &str| {
-                folder != bundle && Some(folder) != ancestor(&predictions, RUN_DEPTH + 1)
+                folder != bundle
+                    && folder != format!("{run}/{}", RunHome::EVENTS)
+                    && Some(folder) != ancestor(&predictions, RUN_DEPTH + 1)
             };
             garbage.extend(
                 files

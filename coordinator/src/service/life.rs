@@ -19,7 +19,7 @@ use super::studies::{Standing, summary};
 use crate::conduct::{Mode, Venue, conduct};
 use crate::pool::Starting;
 use crate::records;
-use crate::tracker::Tracker;
+use crate::tracker::{Tracker, stop_runs};
 
 const DATA_PATIENCE: Duration = Duration::from_secs(1800);
 const DATA_POLL: Duration = Duration::from_secs(2);
@@ -54,9 +54,14 @@ impl Service {
         Ok(running)
     }
 
-    pub(super) async fn resolve(&self, submission: &Submission) -> anyhow::Result<Study> {
+    /// Without looking at its pretrained weights.
+    pub async fn read_study(&self, submission: &Submission) -> anyhow::Result<Study> {
         let roots = self.roots.narrowed_to(&submission.roots);
-        let mut study = Study::resolve(&StudyFile::parse(&submission.origin)?, &roots).await?;
+        Study::resolve(&StudyFile::parse(&submission.origin)?, &roots).await
+    }
+
+    pub(super) async fn resolve(&self, submission: &Submission) -> anyhow::Result<Study> {
+        let mut study = self.read_study(submission).await?;
         (self.match_pretrained)(&mut study).await?;
         Ok(study)
     }
@@ -150,17 +155,10 @@ impl Service {
         &self,
         entry: u64,
         submission: &Submission,
-        mut status: StudyStatus,
+        status: StudyStatus,
     ) -> anyhow::Result<()> {
         anyhow::ensure!(!self.term.is_superseded().await, "a newer coordinator has taken over");
-        for run in
-            status.runs.iter_mut().filter(|run| !matches!(&*run.state, "finished" | "failed"))
-        {
-            (run.state, run.reason, run.seconds_left, run.samples_per_s) =
-                ("cancelled".into(), String::new(), None, None);
-            run.workers.clear();
-        }
-        (status.workers, status.seconds_left) = (0, None);
+        let status = stop_runs(status);
         let (name, ours) =
             (status.study.clone(), Entry { submission: submission.clone(), ended: Some(status) });
         self.store.delete_all(&records::dealt_folder(&name)).await?;

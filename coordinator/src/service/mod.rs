@@ -14,9 +14,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use futures::future::LocalBoxFuture;
-use tokio::sync::{RwLock, mpsc};
+use tokio::sync::RwLock;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use willis_proto::{Claims, LogLine, Role, Secret};
@@ -24,10 +24,11 @@ use willis_store::{Digest, Folder, Roots};
 use willis_study::{DeviceKind, Study};
 
 use self::logbook::Logbook;
-use self::studies::Record;
+pub(crate) use self::studies::Record;
+use crate::monitoring::{Monitoring, Studies};
 use crate::pool::{Cluster, QUIET};
 use crate::records::{Term, read_all};
-use crate::server::{Api, Door, Gate, Server, answer_http};
+use crate::server::{Api, Door, Gate, Server};
 
 const FOLDER: &str = "cluster";
 const DRAINED: &str = "cluster/drained";
@@ -49,16 +50,14 @@ pub struct ServiceOptions {
     pub roots: Roots,
     /// For gRPC.
     pub listen: SocketAddr,
-    /// For `/healthz` and `/metrics`.
-    pub http: Option<SocketAddr>,
     /// Yields its TLS key, and checks its tokens.
     pub secret: Secret,
     /// A second place for revocations, so that they hold for any store that is served with the secret.
     pub beside_secret: Option<Folder>,
     /// See the type.
     pub match_pretrained: MatchPretrained,
-    /// This process's log lines that concern a study.
-    pub logs: mpsc::Receiver<LogLine>,
+    /// How it is followed from outside.
+    pub monitoring: Monitoring,
 }
 
 pub(crate) struct Service {
@@ -81,22 +80,13 @@ pub async fn serve(options: ServiceOptions, stop: CancellationToken) -> anyhow::
         store,
         roots,
         listen,
-        http,
         secret,
         beside_secret,
         match_pretrained,
-        mut logs,
+        monitoring,
     } = options;
     // First, because a coordinator that cannot listen must not displace one that does.
     let server = Server::bind(listen)?;
-    let probes = match http {
-        Some(address) => Some(
-            tokio::net::TcpListener::bind(address)
-                .await
-                .with_context(|| format!("cannot listen on {address}"))?,
-        ),
-        None => None,
-    };
     willis_store::wait_out_outages();
     let opening = async {
         let service = Service::open(&store, roots, match_pretrained).await?;
@@ -108,29 +98,25 @@ pub async fn serve(options: ServiceOptions, stop: CancellationToken) -> anyhow::
     let (service, gate) = opened?;
     tracing::info!("listening on {}, with the store {store}", server.url()?);
 
+    let studies = Studies::Service(service.clone());
     let door = Door {
         cluster: service.cluster.clone(),
         gate: gate.clone(),
         store,
         landmark: Some(service.term.landmark()),
-        service: Some(service.clone()),
+        studies: studies.clone(),
     };
     let api = Api { service: service.clone(), gate: gate.clone() };
-    let logging = async {
-        while let Some(line) = logs.recv().await {
-            service.log(line);
+    let work = async {
+        tokio::select! {
+            () = stop.cancelled() => Ok(()),
+            () = service.term.superseded() => bail!("a newer coordinator has taken over the store {}", service.store),
+            error = server.run(gate.clone(), door, Some(api)) => Err(error),
+            never = service.cluster.tend() => match never {},
+            never = service.do_chores() => match never {},
         }
-        std::future::pending().await
     };
-    tokio::select! {
-        () = stop.cancelled() => {}
-        () = service.term.superseded() => bail!("a newer coordinator has taken over the store {}", service.store),
-        error = server.run(gate, door, Some(api)) => return Err(error),
-        error = answer_http(probes, service.clone()) => return Err(error),
-        never = service.cluster.tend() => match never {},
-        never = service.do_chores() => match never {},
-        () = logging => {}
-    }
+    monitoring.beside(&studies, gate.clone(), work).await?;
     // The logs are not worth waiting out an outage.
     let _ = tokio::time::timeout(CHORE_INTERVAL, service.logbook.flush()).await;
     Ok(())

@@ -25,7 +25,7 @@ pub(crate) struct Record {
     pub entry: u64,
     pub submission: Submission,
     pub standing: Standing,
-    since: Instant,
+    pub since: Instant,
     /// Its size in the store, and when that was measured.
     bytes: Mutex<(u64, Option<Instant>)>,
 }
@@ -126,17 +126,29 @@ impl Service {
         }
     }
 
-    /// With its runs.
+    /// With its runs, but without their results.
+    pub async fn progress(&self, record: &Record) -> StudyStatus {
+        let mut status = self.recorded(record).await;
+        status.runs.iter_mut().for_each(|run| run.result_json = None);
+        status
+    }
+
+    async fn recorded(&self, record: &Record) -> StudyStatus {
+        let status = match &record.standing {
+            Standing::Live { tracker, .. } => tracker.status(&self.cluster),
+            Standing::Ended(summary) => journal::read(&self.store, &record.name, record.entry)
+                .await
+                .ok()
+                .and_then(|entry| entry.ended)
+                .unwrap_or_else(|| *summary.clone()),
+        };
+        StudyStatus { bytes: record.bytes().0, ..status }
+    }
+
+    /// With its runs and their results.
     pub async fn status(&self, record: &Record) -> Result<StudyStatus, Status> {
         let read = async {
-            let mut status = match &record.standing {
-                Standing::Live { tracker, .. } => tracker.status(&self.cluster),
-                Standing::Ended(summary) => journal::read(&self.store, &record.name, record.entry)
-                    .await
-                    .ok()
-                    .and_then(|entry| entry.ended)
-                    .unwrap_or_else(|| *summary.clone()),
-            };
+            let mut status = self.recorded(record).await;
             let own = format!("/{}/reports/", records::study_folder(&record.name));
             if let Some((then, page)) =
                 status.report.clone().as_deref().and_then(|page| page.rsplit_once(&own))
@@ -155,7 +167,7 @@ impl Service {
                     .chain(&mut status.result_json)
                     .for_each(|json| *json = json.replace(&then, &now));
             }
-            anyhow::Ok(StudyStatus { bytes: record.bytes().0, ..status })
+            anyhow::Ok(status)
         };
         read.await.map_err(refusal)
     }

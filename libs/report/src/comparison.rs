@@ -127,7 +127,7 @@ impl Evaluation {
 }
 
 impl<'a> Results<'a> {
-    fn of(evaluation: &'a Evaluation, labels: &'a [Label]) -> Self {
+    pub fn of(evaluation: &'a Evaluation, labels: &'a [Label]) -> Self {
         let (rows, subjects) = (&evaluation.rows, evaluation.by_subject(|_| true));
         let compared: Vec<_> =
             (0..rows.len()).filter(|&row| rows[row].role != Role::Reference).collect();

@@ -1,12 +1,13 @@
 //! The report as one page, without scripts or outside requests.
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
 use willis_scoring::Metric;
 
 use crate::comparison::{LabelResults, Results};
-use crate::{Comparison, Role, Table, plots};
+use crate::{Comparison, Picture, Role, Standings, Table, plots};
 
-const STYLE: &str = include_str!("style.css");
+/// The style sheet of all that this crate draws.
+pub const STYLE: &str = include_str!("style.css");
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 
 /// A whole page in the report's style.
@@ -72,13 +73,18 @@ fn table(table: &Table) -> Markup {
     }
 }
 
+impl Render for Standings {
+    fn render(&self) -> Markup {
+        html! { (table(&self.table)) (list("verdicts", &self.conclusions)) }
+    }
+}
+
 fn evaluation(results: &Results, number: usize) -> Markup {
     let pictures = &results.evaluation.pictures;
     html! {
         @for label in &results.labels {
             h2 { (results.title) ": " (label.name) }
-            (table(&label.main_table(results)))
-            (list("verdicts", &label.conclusions()))
+            (Standings::of(label, results))
             .plots { (interval_plots(label)) }
             @for own in label.score_tables(results) { (table(&own)) }
             details {
@@ -93,8 +99,8 @@ fn evaluation(results: &Results, number: usize) -> Markup {
         @if !pictures.is_empty() {
             h2 { (results.title) ": best, median and worst cases" }
             p.quiet {
-                "The axial slice with the most labelled voxels, front upwards, under each model's first seed. Voxels are "
-                span.right { "right" } ", " span class="false" { "false or mislabelled" } " or " span.missed { "missed" } "."
+                "The axial slice with the most labelled voxels, front upwards, under each model's first seed. "
+                (Picture::legend())
             }
             @for (index, picture) in pictures.iter().enumerate() { (picture.draw(&format!("slice-{number}-{index}"))) }
         }

@@ -14,14 +14,18 @@ mod picture;
 mod plots;
 mod prose;
 mod sheets;
+mod standings;
 mod tables;
 
 pub use self::comparison::Comparison;
 pub use self::findings::{Evaluation, Findings, Role, Row, Run, ScoredCase, TrainedModel, Trial};
-pub use self::history::{History, Stretch};
+pub use self::history::{History, Point, Stretch, TakenStep};
+pub use self::html::STYLE;
 pub use self::overlays::{OVERLAYS_TITLE, overlays};
-pub use self::picture::{Picture, Volume};
+pub use self::picture::{Picture, Plane, Stack, Volume};
+pub use self::plots::{Curve, curves, series_class};
 pub use self::sheets::Sheet;
+pub use self::standings::Standings;
 pub use self::tables::Table;
 
 /// The name of the page among [`Comparison::files`].

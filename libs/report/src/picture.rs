@@ -1,4 +1,6 @@
-//! One axial slice of a case, with each model's errors drawn on it.
+//! One slice of a case, with each model's errors drawn on it.
+
+use std::fmt;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -8,6 +10,9 @@ use willis_imaging::{Grid, Orientation, Region, percentile};
 
 /// The style classes of the voxels that are right, false or mislabelled, and missed.
 const KINDS: [&str; 3] = ["right", "false", "missed"];
+
+/// At most so many voxels decide what is black and what is white in a whole scan.
+const WINDOW_VOXELS: usize = 100_000;
 
 /// A case's first channel and masks, in file order.
 pub struct Volume<'a> {
@@ -21,11 +26,54 @@ pub struct Volume<'a> {
     pub predictions: &'a [(String, Vec<u16>)],
 }
 
-/// The slice, seen from above: the front is at the top, and the patient's left on the left.
+/// A way to cut a scan. The patient's left is on the left; the top is the front in an axial slice,
+/// and the head's top in the others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs)]
+pub enum Plane {
+    #[default]
+    Axial,
+    Coronal,
+    Sagittal,
+}
+
+impl Plane {
+    /// All three.
+    pub const ALL: [Self; 3] = [Self::Axial, Self::Coronal, Self::Sagittal];
+
+    /// The canonical axes along its columns, along its rows, and across it.
+    fn axes(self) -> [usize; 3] {
+        match self {
+            Self::Axial => [0, 1, 2],
+            Self::Coronal => [0, 2, 1],
+            Self::Sagittal => [1, 2, 0],
+        }
+    }
+}
+
+impl fmt::Display for Plane {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+/// A [`Volume`] in canonical order, ready to be cut anywhere.
+pub struct Stack {
+    shape: [usize; 3],
+    spacing: [f64; 3],
+    image: Vec<f32>,
+    /// The truth and then each model, with their captions.
+    masks: Vec<(String, Vec<u16>)>,
+}
+
+/// A slice of a [`Stack`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Picture {
     /// Which case it is, and why it is shown.
     caption: String,
+    #[serde(default)]
+    plane: Plane,
     /// Columns and rows.
     size: [usize; 2],
     /// In millimetres, likewise.
@@ -36,35 +84,74 @@ pub struct Picture {
     panels: Vec<(String, [String; 3])>,
 }
 
-impl Picture {
-    /// Of the slice with the most true voxels, or without any the most predicted ones.
-    pub fn new(caption: String, volume: &Volume) -> Self {
+impl Stack {
+    /// Turns the volume.
+    pub fn new(volume: &Volume) -> Self {
         let orientation = Orientation::of(volume.grid);
-        let [columns, rows, slices] = orientation.canonical_shape();
         let turned = |mask: &[u16]| orientation.to_canonical(mask);
         let mut masks = vec![("truth".to_owned(), turned(volume.truth))];
         masks.extend(
             volume.predictions.iter().map(|(caption, mask)| (caption.clone(), turned(mask))),
         );
-        let marked = |mask: &[u16], slice: usize| {
-            mask[slice * columns * rows..][..columns * rows].iter().filter(|&&own| own != 0).count()
-        };
-        let interest = |&slice: &usize| {
-            let all: usize = masks.iter().map(|own| marked(&own.1, slice)).sum();
-            (marked(&masks[0].1, slice), all, slices - slice.abs_diff(slices / 2))
-        };
-        let slice = (0..slices).max_by_key(interest).expect("a volume has a slice");
-        // Canonical rows run to the front, and a picture's run downwards.
-        let voxel =
-            |pixel: usize| (slice * rows + rows - 1 - pixel / columns) * columns + pixel % columns;
+        Self {
+            shape: orientation.canonical_shape(),
+            spacing: orientation.per_canonical_axis(volume.grid.spacing()),
+            image: orientation.to_canonical(volume.image),
+            masks,
+        }
+    }
 
-        let image = orientation.to_canonical(volume.image);
-        let values = || (0..columns * rows).map(|pixel| f64::from(image[voxel(pixel)]));
-        let [dark, bright] = [0.5, 99.5].map(|percent| percentile(values(), percent));
-        let grey: Vec<_> =
-            values().map(|value| (255.0 * (value - dark) / (bright - dark)) as u8).collect();
+    /// How many a plane has.
+    pub fn slices(&self, plane: Plane) -> usize {
+        self.shape[plane.axes()[2]]
+    }
+
+    /// The slice with the most true voxels, or without any the most predicted ones.
+    pub fn busiest(&self, plane: Plane) -> usize {
+        let (slices, stride) = (self.slices(plane), self.strides()[plane.axes()[2]]);
+        let marked = |(_, mask): &(String, Vec<u16>)| {
+            let mut counts = vec![0; slices];
+            for (voxel, _) in mask.iter().enumerate().filter(|(_, own)| **own != 0) {
+                counts[voxel / stride % slices] += 1;
+            }
+            counts
+        };
+        let counts: Vec<Vec<usize>> = self.masks.iter().map(marked).collect();
+        let interest = |&slice: &usize| {
+            let all: usize = counts.iter().map(|own| own[slice]).sum();
+            (counts[0][slice], all, slices - slice.abs_diff(slices / 2))
+        };
+        (0..slices).max_by_key(interest).expect("a volume has a slice")
+    }
+
+    /// One of [`Self::slices`]. Its greys mean the same as in the others.
+    pub fn picture(&self, plane: Plane, slice: usize) -> Picture {
+        // An odd step does not keep to a few columns.
+        let some = self.image.iter().step_by((self.image.len() / WINDOW_VOXELS) | 1);
+        self.cut(plane, slice, window(some.copied()))
+    }
+
+    fn strides(&self) -> [usize; 3] {
+        [1, self.shape[0], self.shape[0] * self.shape[1]]
+    }
+
+    /// The voxel of each pixel. Canonical rows run to the front or up, and a picture's run downwards.
+    fn voxels(&self, plane: Plane, slice: usize) -> Vec<usize> {
+        let [columns, rows, _] = plane.axes().map(|axis| self.shape[axis]);
+        let [along, up, across] = plane.axes().map(|axis| self.strides()[axis]);
+        let row = |row| (0..columns).map(move |column| slice * across + row * up + column * along);
+        (0..rows).rev().flat_map(row).collect()
+    }
+
+    fn cut(&self, plane: Plane, slice: usize, [dark, bright]: [f64; 2]) -> Picture {
+        let ([columns, rows, _], voxels) =
+            (plane.axes().map(|axis| self.shape[axis]), self.voxels(plane, slice));
+        let grey = |&voxel: &usize| {
+            (255.0 * (f64::from(self.image[voxel]) - dark) / (bright - dark)) as u8
+        };
+        let grey: Vec<_> = voxels.iter().map(grey).collect();
         let panel = |(caption, mask): &(String, Vec<u16>)| {
-            let kind = |pixel| match (masks[0].1[voxel(pixel)], mask[voxel(pixel)]) {
+            let kind = |pixel: usize| match (self.masks[0].1[voxels[pixel]], mask[voxels[pixel]]) {
                 (0, 0) => None,
                 (_, 0) => Some(2),
                 (truth, predicted) => Some(usize::from(truth != predicted)),
@@ -80,23 +167,46 @@ impl Picture {
             };
             (caption.clone(), [0, 1, 2].map(path))
         };
-        let [across, along, _] = orientation.per_canonical_axis(volume.grid.spacing());
-        Self {
-            caption,
+        let [across, along, _] = plane.axes().map(|axis| self.spacing[axis]);
+        Picture {
+            caption: String::new(),
+            plane,
             size: [columns, rows],
             spacing: [across, along],
             png: STANDARD.encode(png(&grey, [columns, rows]).expect("the pixels fill the picture")),
-            panels: masks.iter().map(panel).collect(),
+            panels: self.masks.iter().map(panel).collect(),
+        }
+    }
+}
+
+/// The intensities that are drawn black and white.
+fn window(values: impl Iterator<Item = f32> + Clone) -> [f64; 2] {
+    [0.5, 99.5].map(|percent| percentile(values.clone().map(f64::from), percent))
+}
+
+impl Picture {
+    /// Of the [busiest](Stack::busiest) axial slice.
+    pub fn new(caption: String, stack: &Stack) -> Self {
+        let slice = stack.busiest(Plane::Axial);
+        let values = stack.voxels(Plane::Axial, slice).into_iter().map(|voxel| stack.image[voxel]);
+        Self { caption, ..stack.cut(Plane::Axial, slice, window(values)) }
+    }
+
+    /// What its colours mean.
+    pub fn legend() -> Markup {
+        html! {
+            "Voxels are " span.right { "right" } ", " span class="false" { "false or mislabelled" } " or " span.missed { "missed" } "."
         }
     }
 
     /// `id` is unique in the page, so that the panels share one copy of the slice.
-    pub(crate) fn draw(&self, id: &str) -> Markup {
+    pub fn draw(&self, id: &str) -> Markup {
+        let [left, right] = if self.plane == Plane::Sagittal { ["P", "A"] } else { ["L", "R"] };
         let ([columns, rows], [across, along]) = (self.size, self.spacing);
         let height = 100.0 * (rows as f64 * along) / (columns as f64 * across);
         let scale = format!("scale({} {})", 100.0 / columns as f64, height / rows as f64);
         html! {
-            h4 { (self.caption) }
+            @if !self.caption.is_empty() { h4 { (self.caption) } }
             .panels {
                 @for (index, (caption, paths)) in self.panels.iter().enumerate() {
                     figure {
@@ -109,8 +219,8 @@ impl Picture {
                                 }
                                 @for (kind, path) in KINDS.iter().zip(paths) { path class=(kind) d=(path) {} }
                             }
-                            text x="2" y=(height / 2.0) { "L" }
-                            text x="98" y=(height / 2.0) text-anchor="end" { "R" }
+                            text x="2" y=(height / 2.0) { (left) }
+                            text x="98" y=(height / 2.0) text-anchor="end" { (right) }
                         }
                         figcaption { (caption) }
                     }
@@ -144,12 +254,18 @@ mod tests {
             });
             let (grid, predictions) =
                 (&Grid::new(shape, affine).unwrap(), &[("model".into(), predicted)]);
-            let picture = Picture::new(
-                String::new(),
-                &Volume { grid, image: &[0.0; 24], truth: &truth, predictions },
-            );
+            let stack = Stack::new(&Volume { grid, image: &[0.0; 24], truth: &truth, predictions });
+            let picture = Picture::new(String::new(), &stack);
             assert_eq!((picture.size, picture.spacing), ([4, 3], [1.0, 2.0]));
             assert_eq!(picture.panels[1].1, ["M0 0h1v1H0z", "M1 0h1v1H1z", ""]);
+
+            // It is in the upper slice, and a sagittal one has the front on the right.
+            let others =
+                [Plane::Coronal, Plane::Sagittal].map(|own| stack.picture(own, stack.busiest(own)));
+            assert_eq!((others[0].size, others[0].spacing), ([4, 2], [1.0, 5.0]));
+            assert_eq!(others[0].panels[1].1, ["M0 0h1v1H0z", "M1 0h1v1H1z", ""]);
+            assert_eq!((others[1].size, others[1].spacing), ([3, 2], [2.0, 5.0]));
+            assert_eq!(others[1].panels[1].1, ["M2 0h1v1H2z", "", ""]);
         }
     }
 }

@@ -2,8 +2,10 @@
 
 use maud::{Markup, html};
 
-use crate::TrainedModel;
+use crate::{Run, TrainedModel};
 
+/// As many as `style.css` has.
+const SERIES_COLOURS: usize = 8;
 /// Of a row in an interval plot, and of a character in its labels; in pixels.
 const ROW_HEIGHT: f64 = 26.0;
 const CHARACTER_WIDTH: f64 = 7.0;
@@ -100,22 +102,53 @@ pub(crate) fn intervals(
     figure(caption, [left + 305.0, bottom + 40.0], content)
 }
 
-/// A line for each run.
-pub(crate) fn losses(model: &TrainedModel) -> Markup {
-    let x = Axis::around(model.runs.iter().map(|run| run.steps as f64).chain([0.0]), AREA[0]);
-    let y = Axis::around(
-        model.runs.iter().flat_map(|run| run.history.curve()).map(|point| point[1]).chain([0.0]),
-        AREA[1],
-    );
+/// A line in a plot over the steps of training.
+pub struct Curve {
+    /// Shown when it is pointed at.
+    pub title: String,
+    /// Curves of one series have one colour.
+    pub series: usize,
+    /// Steps and values.
+    pub points: Vec<[f64; 2]>,
+}
+
+/// The style class that gives a series its colour.
+pub fn series_class(series: usize) -> String {
+    format!("series-{}", series % SERIES_COLOURS)
+}
+
+/// Overlaid curves, on axes that start at 0 and reach at least to `steps`.
+pub fn curves(caption: &str, steps: u64, curves: &[Curve]) -> Markup {
+    let values = curves.iter().flat_map(|curve| &curve.points).map(|point| point[1]);
+    let (x, y) =
+        (Axis::around([0.0, steps as f64], AREA[0]), Axis::around(values.chain([0.0]), AREA[1]));
     let content = html! {
         (x.below(AREA[1], "step"))
         (levels(y.ticks.iter().map(|&tick| (y.at(tick), format!("{tick:.*}", y.decimals)))))
-        @for run in &model.runs {
-            @let points = run.history.curve().map(|[done, loss]| format!("{},{} ", x.at(done * run.steps as f64), y.at(loss)));
-            polyline points=(points.collect::<String>()) { title { "fold " (run.fold) ", seed " (run.seed) } }
+        @for Curve { title, series, points } in curves {
+            @if let [[step, value]] = points[..] {
+                circle class=(series_class(*series)) cx=(x.at(step)) cy=(y.at(value)) r="2" { title { (title) } }
+            } @else {
+                @let points = points.iter().map(|&[step, value]| format!("{},{} ", x.at(step), y.at(value)));
+                polyline class=(series_class(*series)) points=(points.collect::<String>()) { title { (title) } }
+            }
         }
     };
-    figure(&format!("{}: training loss of each run", model.name), [355.0, 210.0], content)
+    figure(caption, [355.0, 210.0], content)
+}
+
+/// A line for each run.
+pub(crate) fn losses(model: &TrainedModel) -> Markup {
+    let curve = |run: &Run| Curve {
+        title: format!("fold {}, seed {}", run.fold, run.seed),
+        series: 0,
+        points: run.history.points().iter().map(|own| [own.step as f64, own.loss]).collect(),
+    };
+    curves(
+        &format!("{}: training loss of each run", model.name),
+        model.runs.iter().map(|run| run.steps).max().unwrap_or(0),
+        &Vec::from_iter(model.runs.iter().map(curve)),
+    )
 }
 
 /// On a logarithmic scale, since most slices hold no lesion.

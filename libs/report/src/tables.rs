@@ -1,5 +1,6 @@
 //! The report's tables, apart from any format.
 
+use serde::Serialize;
 use willis_scoring::Metric;
 use willis_scoring::statistics::Estimate;
 
@@ -9,7 +10,7 @@ use crate::{Findings, Role, TrainedModel};
 const UNDEFINED: &str = "undefined";
 
 /// Cells of plain text.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Table {
     /// What it shows.
     pub caption: String,

@@ -17,7 +17,7 @@ mod surface;
 pub use self::figure::{Figure, Spread};
 pub use self::lesions::Lesions;
 pub use self::metric::Metric;
-pub use self::overlap::{Counts, Overlap, Pair, Rules, mean_class_dice};
+pub use self::overlap::{Counts, Overlap, Pair, Rules, mean_class_dice, mean_foreground_dice};
 pub use self::post_processing::choose_post_processing;
 pub use self::scores::{CaseFigures, CaseScores, DatasetFigures, Scores};
 pub use self::slices::SliceDice;

@@ -44,6 +44,20 @@ impl Add for Counts {
 /// The mean Dice over the classes that either mask holds, background included. CATS v2's authors
 /// choose their weights by it.
 pub fn mean_class_dice(truth: &[u8], prediction: &[u8]) -> f64 {
+    mean_dice(&count_classes(truth, prediction)).unwrap_or(0.0)
+}
+
+/// The same without the background, and so undefined if both masks are empty.
+pub fn mean_foreground_dice(truth: &[u8], prediction: &[u8]) -> Option<f64> {
+    mean_dice(&count_classes(truth, prediction)[1..])
+}
+
+fn mean_dice(classes: &[Counts]) -> Option<f64> {
+    let scores: Vec<_> = classes.iter().filter_map(|own| own.dice()).collect();
+    (!scores.is_empty()).then(|| scores.iter().sum::<f64>() / scores.len() as f64)
+}
+
+fn count_classes(truth: &[u8], prediction: &[u8]) -> [Counts; 256] {
     let mut counts = [Counts::default(); 256];
     for (&actual, &predicted) in truth.iter().zip(prediction).filter(|pair| *pair.0 != IGNORED) {
         let actual = if actual == OUTSIDE { 0 } else { actual };
@@ -54,8 +68,7 @@ pub fn mean_class_dice(truth: &[u8], prediction: &[u8]) -> f64 {
             counts[usize::from(actual)].r#fn += 1;
         }
     }
-    let scores: Vec<_> = counts.into_iter().filter_map(Counts::dice).collect();
-    scores.iter().sum::<f64>() / scores.len().max(1) as f64
+    counts
 }
 
 /// What is scored, and how.

@@ -25,6 +25,13 @@ pub struct CaseScores {
     pub labels: BTreeMap<u16, CaseFigures>,
 }
 
+impl CaseScores {
+    /// Over its labels.
+    pub fn mean_dice(&self) -> f64 {
+        self.labels.values().map(|label| label.dice).sum::<f64>() / self.labels.len() as f64
+    }
+}
+
 /// One label in one case.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CaseFigures {

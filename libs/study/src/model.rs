@@ -13,6 +13,7 @@ use crate::study::check_name;
 use crate::{Needs, Precision, Recipe, Sampling, Settings};
 
 const DEFAULT_SEED: u64 = 1;
+const DEFAULT_QUICK_VALIDATION: usize = 4;
 
 /// A named pair of an architecture and a recipe.
 #[derive(Clone, Debug, Serialize)]
@@ -29,6 +30,8 @@ pub struct Model {
     pub seeds: Vec<u64>,
     /// Steps between checkpoints; by default they follow the clock.
     pub checkpoint_every: Option<u64>,
+    /// How many validation cases are predicted now and then, for the curves alone.
+    pub quick_validation: usize,
     /// What its runs ask of the cluster.
     #[serde(skip)]
     pub needs: Needs,
@@ -200,6 +203,8 @@ impl Model {
         ensure!(is_set(&seeds), "seeds = {seeds:?}, but it must be one or more seeds, each once");
         let checkpoint_every = own.checkpoint_every.or(train.checkpoint_every);
         ensure!(checkpoint_every != Some(0), "checkpoint_every = 0, but it must be 1 or more");
+        let quick_validation =
+            own.quick_validation.or(train.quick_validation).unwrap_or(DEFAULT_QUICK_VALIDATION);
         let (file, part) =
             (own.init.clone().or(train.init.clone()), own.init_part.or(train.init_part));
         ensure!(
@@ -215,7 +220,17 @@ impl Model {
         let needs = Needs::resolve(train, own)?;
         let departures = settings.departures_from(&wishes.defaults);
         Ok((
-            Self { name, settings, departures, pretrained, seeds, checkpoint_every, needs, wishes },
+            Self {
+                name,
+                settings,
+                departures,
+                pretrained,
+                seeds,
+                checkpoint_every,
+                quick_validation,
+                needs,
+                wishes,
+            },
             unused,
         ))
     }

@@ -59,9 +59,17 @@ pub struct RunHome {
 }
 
 impl RunHome {
+    /// The last part of [`Self::events`].
+    pub const EVENTS: &str = "events";
+
     /// The folder of its checkpoints.
     pub fn checkpoints(&self) -> String {
         format!("{}/checkpoints", self.folder)
+    }
+
+    /// The folder of its event files for TensorBoard.
+    pub fn events(&self) -> String {
+        format!("{}/{}", self.folder, Self::EVENTS)
     }
 
     /// The step of a checkpoint's file, by its name.
@@ -107,4 +115,7 @@ pub struct RunSpec {
     pub training: Vec<(String, PreparedCase)>,
     /// The cases that the best weights are chosen on, likewise. With none, the last are kept.
     pub selection: Vec<(String, PreparedCase)>,
+    /// The cases of the quick validation, on which nothing is chosen.
+    #[serde(default)]
+    pub watched: Vec<(String, PreparedCase)>,
 }

@@ -67,6 +67,7 @@ macro_rules! settings {
             pub recipe: Option<Recipe>,
             pub seeds: Option<Vec<u64>>,
             pub checkpoint_every: Option<u64>,
+            pub quick_validation: Option<usize>,
             pub priority: Option<i8>,
             pub min_workers: Option<usize>,
             pub max_workers: Option<usize>,

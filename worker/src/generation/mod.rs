@@ -1,6 +1,7 @@
 //! A member's part in one generation of a gang: catch up, train, and store the weights.
 
 mod pace;
+mod quick_validation;
 mod steps;
 
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use willis_study::{RunSpec, Samples, Settings};
 use crate::agreement::Gang;
 use crate::board::Task;
 use crate::replica::Replica;
-use crate::{Workplace, checkpoint};
+use crate::{Workplace, checkpoint, events};
 
 /// For a transfer from or to the store.
 const STORE_ALLOWANCE: Duration = Duration::from_secs(600);
@@ -119,9 +120,8 @@ fn replica_for(
     let json =
         Handle::current().block_on(stop.run_until_cancelled(describe)).ok_or(Exit::Stopped)?;
     let run: RunSpec = serde_json::from_slice(&json).context("its build cannot read the run")?;
-    workplace
-        .cache
-        .keep_only(run.training.iter().chain(&run.selection).map(|(_, case)| &case.voxels));
+    let cases = run.training.iter().chain(&run.selection).chain(&run.watched);
+    workplace.cache.keep_only(cases.map(|(_, case)| &case.voxels));
     board.begin(Task::Computing(FIRST_ALLOWANCE));
     let Settings { architecture, precision, .. } = run.settings;
     workplace.fitness.require(&workplace.options.compute, architecture, precision)?;
@@ -199,6 +199,7 @@ impl<'a> Member<'a> {
         let name = format!("{}/bundle-{}/weights.safetensors", run.home.folder, order.gang);
         let weights = self.storing(async {
             anyhow::ensure!(run.home.exists(&workplace.store).await?, "its study was deleted");
+            events::extend(&workplace.store, run, &history).await;
             workplace.store.put_object(&name, file.into()).await.context("cannot save the weights")
         })?;
         let trained = serde_json::json!({ "weights_step": weights_step, "weights": weights, "history": history });

@@ -8,11 +8,13 @@ use tokio::runtime::Handle;
 use tracing::Instrument;
 use willis_collective::{Collective, Wire};
 use willis_engine::{Batch, Predictor, Share, State, StepError};
+use willis_proto::Course;
 use willis_proto::holding::Phase;
-use willis_report::{History, Stretch};
+use willis_report::{History, Stretch, TakenStep};
 use willis_scoring::mean_class_dice;
 
 use super::pace::Stopwatch;
+use super::quick_validation::Timetable;
 use super::{Exit, FIRST_ALLOWANCE, Member, STORE_ALLOWANCE};
 use crate::agreement::Gang;
 use crate::board::Task;
@@ -24,6 +26,8 @@ use crate::loader::Loader;
 const SAVE_INTERVALS: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(180)];
 /// Between comparisons of the replicas, besides those before a checkpoint.
 const COMPARE_INTERVAL: Duration = Duration::from_secs(60);
+/// Between the times that the leader sends the curves to the coordinator.
+const SHOW_INTERVAL: Duration = Duration::from_secs(2);
 /// The weight of the newest step in the loss that is reported.
 const LOSS_SMOOTHING: f64 = 0.1;
 /// The share of its memory that a worker plans to fill.
@@ -40,6 +44,8 @@ impl Member<'_> {
             replica.read(|own| Stopwatch::new(&own.history, gang.size())),
             Instant::now(),
         );
+        let (mut timetable, mut shown) =
+            (replica.read(|own| Timetable::new(&own.history, run.steps)), None::<Instant>);
         board.report(|holding| holding.set_phase(Phase::Training));
         std::thread::scope(|scope| {
             let loading = stop.child_token();
@@ -65,13 +71,24 @@ impl Member<'_> {
                 let waited = self.step(&batch, gang, &stretch, began)?;
 
                 let (voting, is_leader) = (Instant::now(), gang.rank == 0);
-                let [yields, saves, compares] = gang.vote([
+                let [yields, saves, compares, validates] = gang.vote([
                     board.has_order(),
                     is_leader && self.is_checkpoint_due(step + 1)?,
                     is_leader && compared.elapsed() >= COMPARE_INTERVAL,
+                    is_leader && !run.watched.is_empty() && timetable.is_due(step + 1, voting),
                 ])?;
                 watch.record(began.elapsed(), waited + voting.elapsed());
                 board.report(|holding| holding.pace = watch.pace);
+                // Before a checkpoint, whose points must be complete.
+                if validates && !yields {
+                    let began = Instant::now();
+                    self.validate_quickly(gang)?;
+                    timetable.record(step + 1, began..Instant::now());
+                }
+                if is_leader && shown.is_none_or(|then| then.elapsed() >= SHOW_INTERVAL) {
+                    self.show_course();
+                    shown = Some(Instant::now());
+                }
                 if saves || (compares || yields) && gang.size() > 1 {
                     let (state, history) = self.compare(gang)?;
                     compared = Instant::now();
@@ -86,6 +103,12 @@ impl Member<'_> {
             self.validate(gang)?;
             self.compare(gang).map(drop)
         })
+    }
+
+    fn show_course(&self) {
+        let json = self.replica.read(|own| serde_json::to_vec(&own.history));
+        let (gang, history_json) = (self.order.gang.clone(), json.expect("it serialises"));
+        self.workplace.board.show_course(Course { gang, history_json });
     }
 
     fn slots(&self) -> Range<usize> {
@@ -117,6 +140,7 @@ impl Member<'_> {
         began: Instant,
     ) -> Result<Duration, Exit> {
         let Self { workplace, replica, run, .. } = *self;
+        let loading = began.elapsed();
         let wire = if stretch.is_rounded { Wire::Bf16 } else { Wire::F32 };
         let share =
             Share { batch, first_slot: self.slots().start, piece: self.piece(batch)?, wire };
@@ -132,9 +156,18 @@ impl Member<'_> {
         let summed = replica.read(|own| own.trainer.differentiate(share, gang)).map_err(failure)?;
         let waited = summed.waited;
         let updated = replica.write(|own| {
+            let rate = run.settings.rate_at(own.trainer.steps_taken(), run.steps);
             let loss = own.trainer.update(summed)?;
             own.scores.clear();
-            own.history.record(stretch, run.steps, loss, willis_proto::now().as_secs_f64());
+            let computing = began.elapsed().saturating_sub(loading + waited);
+            let taken = TakenStep {
+                loss,
+                samples: run.settings.batch,
+                rate,
+                seconds: [loading, computing, waited].map(|part| part.as_secs_f64()),
+                time: willis_proto::now().as_secs_f64(),
+            };
+            own.history.record(stretch, run.steps, &taken);
             own.history.device_seconds +=
                 began.elapsed().as_secs_f64() * stretch.slots.len() as f64;
             Ok((loss, own.history.steps(), own.history.device_seconds))

@@ -1,0 +1,162 @@
+//! A case, slice by slice, with the truth and each model's mask.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use maud::{Markup, Render, html};
+use serde::Serialize;
+use tokio::sync::Mutex;
+use tonic::Status;
+use willis_report::{Picture, Plane, Stack};
+use willis_store::Object;
+
+use super::Visit;
+use super::archive::Opened;
+use super::cases::{Scored, scored};
+use super::widgets::{link, path};
+use crate::pictures::{MaskFile, read_stack};
+use crate::records;
+use crate::service::refusal;
+
+/// Each holds a scan and a mask of every model.
+const MOST_SCANS: usize = 2;
+
+/// The cases that were looked at last. The lock is held while one is read, which bounds memory.
+#[derive(Default)]
+pub struct Scans(Mutex<VecDeque<Arc<Scan>>>);
+
+struct Scan {
+    /// Its study's revision, and its masks.
+    key: (Instant, Vec<Object>),
+    channel: String,
+    stack: Stack,
+}
+
+#[derive(Serialize)]
+pub struct CaseView {
+    study: String,
+    #[serde(flatten)]
+    scored: Scored,
+    channel: String,
+    /// In each plane, where it has the most labelled voxels.
+    planes: Vec<SliceView>,
+}
+
+#[derive(Serialize)]
+pub struct SliceView {
+    /// Counted from 0.
+    slice: usize,
+    slices: usize,
+    #[serde(flatten)]
+    picture: Picture,
+    #[serde(skip)]
+    plane: Plane,
+}
+
+pub async fn view(
+    visit: &Visit,
+    (study, fold, case): (String, u64, String),
+) -> Result<CaseView, Status> {
+    let (scored, scan) = open(visit, &study, fold, &case).await?;
+    let planes =
+        Plane::ALL.map(|plane| SliceView::new(&scan.stack, plane, scan.stack.busiest(plane)));
+    Ok(CaseView { study, scored, channel: scan.channel.clone(), planes: planes.into() })
+}
+
+pub async fn slice(
+    visit: &Visit,
+    (study, fold, case, plane, slice): (String, u64, String, Plane, usize),
+) -> Result<SliceView, Status> {
+    let (_, scan) = open(visit, &study, fold, &case).await?;
+    match scan.stack.slices(plane) {
+        slices if slice < slices => Ok(SliceView::new(&scan.stack, plane, slice)),
+        slices => {
+            Err(Status::not_found(format!("{case} has the {plane} slices 0 to {}", slices - 1)))
+        }
+    }
+}
+
+async fn open(
+    visit: &Visit,
+    study: &str,
+    fold: u64,
+    case: &str,
+) -> Result<(Scored, Arc<Scan>), Status> {
+    let opened = visit.open(study).await?;
+    let scored = scored(&opened, |own, id| (own, id) == (fold, case)).await?.pop();
+    let scored = scored.ok_or_else(|| {
+        Status::not_found(format!("no finished run of fold {fold} has scored a case {case:?}"))
+    })?;
+    let key =
+        (opened.shelf.key.1, Vec::from_iter(scored.predictions.iter().map(|own| own.mask.clone())));
+    let mut scans = visit.dashboard.scans.0.lock().await;
+    let scan =
+        match scans.iter().position(|own| own.key == key).and_then(|index| scans.remove(index)) {
+            Some(scan) => scan,
+            None => {
+                scans.truncate(MOST_SCANS - 1);
+                let (channel, stack) = read(&opened, &scored).await?;
+                Arc::new(Scan { key, channel, stack })
+            }
+        };
+    scans.push_front(scan.clone());
+    Ok((scored, scan))
+}
+
+async fn read(opened: &Opened, scored: &Scored) -> Result<(String, Stack), Status> {
+    let (study, store) = (opened.study().await?, opened.store());
+    let reading = async {
+        let mut masks = Vec::new();
+        for own in &scored.predictions {
+            masks.push(MaskFile {
+                caption: format!("{}: {:.3}", own.model, own.dice),
+                address: store.address(&own.mask.name),
+                bytes: store.get_object(&own.mask).await?,
+            });
+        }
+        let surveyed = records::mask_digest(store, &study.name, &scored.case).await?;
+        read_stack(study, &study.dataset, &scored.case, &surveyed, masks).await
+    };
+    reading.await.map_err(|error| refusal(error.context(format!("cannot show {}", scored.case))))
+}
+
+impl SliceView {
+    fn new(stack: &Stack, plane: Plane, slice: usize) -> Self {
+        Self { slice, slices: stack.slices(plane), picture: stack.picture(plane, slice), plane }
+    }
+}
+
+impl Render for SliceView {
+    fn render(&self) -> Markup {
+        self.picture.draw(&format!("{}-{}", self.plane, self.slice))
+    }
+}
+
+impl Render for CaseView {
+    fn render(&self) -> Markup {
+        let (study, Scored { case, fold, .. }) = (&self.study, &self.scored);
+        let own = path(&["studies", study, "cases", &fold.to_string(), case]);
+        html! {
+            // Fetching it again would undo the scrolling.
+            .viewer data-still {
+                h1 { a href=(link(&["studies", study])) { (study) } " / " a href=(link(&["studies", study, "cases"])) { "cases" } " / " (case) }
+                p.quiet {
+                    "Fold " (fold) ", " (self.channel) ", with each model's Dice. " (Picture::legend())
+                    " Move through the slices with a slider, its arrow keys, or the wheel."
+                }
+                label { input #masks type="checkbox" checked; " Show the masks" }
+                @for view in &self.planes {
+                    section.plane data-slices={ (own) "/" (view.plane) } {
+                        label.slider {
+                            b { (view.plane) }
+                            input id=(view.plane) type="range" min="0" max=(view.slices - 1) value=(view.slice);
+                            span { "slice " output { (view.slice) } " of 0 to " (view.slices - 1) }
+                        }
+                        .slice { (view) }
+                    }
+                }
+            }
+        }
+    }
+}
