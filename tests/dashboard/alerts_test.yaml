@@ -2,6 +2,7 @@
 rule_files: [../../charts/willis/files/alerts.yaml]
 tests:
   - name: a cluster at work, with an old failure, raises nothing
+    interval: 1m
     input_series:
       - {series: willis_open_runs, values: 3x60}
       - {series: 'willis_workers{state="training"}', values: 2x60}
@@ -12,6 +13,7 @@ tests:
     promql_expr_test:
       - {expr: "count_over_time(ALERTS[1h])", eval_time: 60m, exp_samples: []}
   - name: each trouble raises its alert
+    interval: 1m
     input_series:
       - {series: willis_open_runs, values: 3x40}
       - {series: 'willis_workers{state="training"}', values: 0x40}

@@ -68,7 +68,7 @@ class Browsing(Lab):
         if not (folder := os.environ.get("WILLIS_SCREENSHOTS")):
             return
         Path(folder).mkdir(parents=True, exist_ok=True)
-        height = self.script("return document.body.offsetHeight + 30 + outerHeight - innerHeight")
+        height = self.script("return document.body.offsetHeight + 60 + outerHeight - innerHeight")
         self.browser.set_window_size(1200, height)
         for scheme in ["dark", "light"]:
             media = {"features": [{"name": "prefers-color-scheme", "value": scheme}]}

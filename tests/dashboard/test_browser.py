@@ -10,6 +10,7 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 from support import eventually
 
+SPLIT = "folds = 3, run = [0, 1]"
 MARKUP = "<img src=x onerror=alert(1)>"
 UNET = "architecture = 'unet-2d'\nrecipe = 'slices'\nsize = [32, 32]\nbatch = 8"
 
@@ -24,10 +25,12 @@ class Dashboard(Browsing):
         self.photograph("empty")
 
         models = {
-            "narrow": f"{UNET}\nwidth = 4\nsteps = 400",
-            "wide": f"{UNET}\nwidth = 8\nsteps = 1200",
+            "narrow": f"{UNET}\nwidth = 4\nsteps = 300",
+            "wide": f"{UNET}\nwidth = 8\nsteps = 300",
         }
-        self.client("submit", self.write("phantoms", models, "folds = 3, run = [0, 1]"))
+        # It trains for as long as the test looks at it, and is then left out.
+        long = {"long": f"{UNET}\nwidth = 4\nsteps = 30_000"}
+        self.client("submit", self.write("phantoms", models | long, SPLIT))
         self.see("[aria-label=Queue]", "its cases are not prepared yet")
         self.worker(MARKUP)
         self.see("[aria-label=Workers]", MARKUP)
@@ -37,6 +40,7 @@ class Dashboard(Browsing):
         self.press("a[href$='studies/phantoms']")
         self.follow_training()
         self.cancel_and_resume()
+        self.client("submit", self.write("phantoms", models, SPLIT))
         self.press("h1 a")
         self.see("#study-state .state", "finished")
         self.see("#comparison", "predict nothing")
@@ -75,13 +79,13 @@ class Dashboard(Browsing):
         # The links keep the focus while the page changes around them.
         self.press("a.run", Keys.SHIFT)
         self.see("#comparison", "so far")
-        self.see("a.run[data-state=training][href*='wide/0']", "left")
-        self.see(".plot:last-child .series-1")
+        self.see("a.run[data-state=training][href*='long/0']", "left")
+        self.see(".plot:last-child .series-2")
         self.assertEqual(self.script("return document.activeElement.className"), "run")
         self.photograph("study")
 
     def cancel_and_resume(self) -> None:
-        self.press("a.run[href*='wide/1']")
+        self.press("a.run[href*='long/0']")
         self.see("#run-state", "training")
         self.press("#cancel")
         self.browser.switch_to.alert.accept()

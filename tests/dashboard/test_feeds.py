@@ -112,6 +112,7 @@ class Feeds(Lab):
             "prometheus",
             "prometheus",
             f"--web.listen-address={self.prometheus}",
+            "--config.file=prometheus.yml",
             "--storage.tsdb.path=series",
         )
         eventually("Prometheus answers", lambda: answers(f"http://{self.prometheus}/-/ready"))

@@ -66,7 +66,7 @@ impl Render for ClusterView {
                     td.text { (own.name) }
                     td.text { (badge(&own.state)) }
                     td.text.prose { @if !own.study.is_empty() { (study_link(&own.study)) " " (own.run) } }
-                    td.text { (own.device) " " (own.model) }
+                    td.text { (own.device) @if own.model != own.device { ", " (own.model) } }
                     td { (own.threads) }
                     td { (format!("{:.1} GiB", own.memory_mib as f64 / 1024.0)) }
                 }

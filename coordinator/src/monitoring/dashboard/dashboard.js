@@ -23,8 +23,9 @@ async function request(path, { method = "GET", proof = localStorage.getItem(SESS
   const headers = { Authorization: `Bearer ${proof}` };
   const response = await fetch(path, { method, headers, signal: AbortSignal.any(signals) });
   if (response.ok) return response.text();
-  // What is no JSON comes from a proxy, and counts as no answer.
-  throw new Refusal(response.status, (await response.json()).error);
+  // Any other answer is a proxy's, and counts as none.
+  const { error } = await response.json();
+  throw error && typeof error === "string" ? new Refusal(response.status, error) : new Error();
 }
 
 function explain(error) {
