@@ -95,7 +95,7 @@ fn every_view_and_action_needs_a_token_that_allows_it() {
 fn a_gang_s_curves_and_cases_agree_with_the_result() {
     let mut cluster = Cluster::plan(Lab::with_data("isles"));
     let (web, _workers) = (Web::of(&mut cluster), ["a", "b"].map(|name| cluster.worker(name)));
-    cluster.write_study("s", "steps = 400\nmin_workers = 2\nnorm_group = 3");
+    cluster.write_study("s", "steps = 400\nmin_workers = 2");
     let result = cluster.json("submit s.toml --wait")["runs"][0].take();
     let view = |path: &str| web.json(&format!("studies/s{path}"), &cluster.token);
 

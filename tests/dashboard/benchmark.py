@@ -12,9 +12,10 @@ import unittest
 from typing import Any
 
 from blake3 import blake3
+from selenium.webdriver.common.keys import Keys
+
 from browser import Browsing
 from lab import TINY, kill
-from selenium.webdriver.common.keys import Keys
 from support import eventually
 
 TRAINED_STEPS = 200
@@ -88,9 +89,9 @@ class Opening(Browsing):
 
         print(f"\nload average: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
         for when, trials in times.items():
-            for part, own in zip(["grid and curves", "comparison too"], zip(*trials)):
+            for part, taken in zip(["grid and curves", "comparison too"], zip(*trials)):
                 print(
-                    f"{when}, {part}: median {statistics.median(own):.0f} ms, most {max(own):.0f} ms"
+                    f"{when}, {part}: median {statistics.median(taken):.0f} ms, most {max(taken):.0f} ms"
                 )
 
     def open_study(self) -> list[float]:

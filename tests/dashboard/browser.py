@@ -5,10 +5,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from lab import Lab
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
+
+from lab import Lab
 from support import eventually
 
 FLAGS = [

@@ -2,12 +2,13 @@
 
 import signal
 
-from browser import Browsing
-from lab import TINY, kill
 from selenium.webdriver import ActionChains
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
+
+from browser import Browsing
+from lab import TINY, kill
 from support import eventually
 
 SPLIT = "folds = 3, run = [0, 1]"

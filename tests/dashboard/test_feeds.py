@@ -23,6 +23,8 @@ CURVES = [
 RUN = "unet fold 0 seed 1"
 # Long enough for two faults to fall within it.
 STEPS = 20_000
+# So that every other checkpoint falls between two points of the curves.
+CHECKPOINT_EVERY = 750
 
 Curves = dict[str, list[tuple[int, float]]]
 
@@ -124,7 +126,9 @@ class Feeds(Lab):
     def test_all_three_have_each_value_once_after_sigterm_and_sigkill(self) -> None:
         self.start_prometheus()
         self.start_mlflow()
-        study = self.write("fed", {"unet": f"{TINY}\nsteps = {STEPS}\ncheckpoint_every = 1550"})
+        study = self.write(
+            "fed", {"unet": f"{TINY}\nsteps = {STEPS}\ncheckpoint_every = {CHECKPOINT_EVERY}"}
+        )
         flags = [f"--mlflow=http://{self.mlflow}", f"--http={self.http}", "--metrics-by-run"]
 
         process, _ = self.train(study, *flags)
@@ -138,9 +142,9 @@ class Feeds(Lab):
 
         process, _ = self.train(study, *flags)
         self.await_state("fed", RUN, "RUNNING")
-        eventually(
-            "Prometheus sees it go on", lambda: self.query(f"willis_run_step > {stopped + 200}")
-        )
+        # Past a checkpoint, so that the steps which SIGKILL takes away follow some that it leaves.
+        later = f"willis_run_step > {stopped + CHECKPOINT_EVERY + 500}"
+        eventually("Prometheus sees it go on", lambda: self.query(later))
         self.check_metrics_and_grafana()
         kill(process)
 
