@@ -26,11 +26,13 @@ const READS_AT_ONCE: usize = 16;
 #[derive(Default)]
 pub struct Archive(Mutex<VecDeque<Arc<Shelf>>>);
 
+/// A study's state, and the number of its finished runs.
+type Stage = (String, u64);
+
 /// What is kept of one revision.
 pub struct Shelf {
     pub key: (String, Instant),
-    /// With the state and the number of finished runs that they are of.
-    pub standings: tokio::sync::Mutex<Option<((String, u64), Vec<Standings>)>>,
+    pub standings: tokio::sync::Mutex<Option<(Stage, Vec<Standings>)>>,
     ended: OnceCell<StudyStatus>,
     study: OnceCell<Arc<Study>>,
     /// By the runs' names.
