@@ -119,7 +119,7 @@ fn forecast(runs: &mut [RunStatus]) -> Option<f64> {
         let left = left.or_else(|| {
             costs.get(&None).map(|[seconds, steps]| (run.steps - run.step) as f64 * seconds / steps)
         })?;
-        run.seconds_left = Some(left).filter(|_| run.state == "training");
+        run.seconds_left = (run.state == "training").then_some(left);
         workers.extend(
             run.workers
                 .iter()

@@ -117,11 +117,10 @@ pub fn series_class(series: usize) -> String {
     format!("series-{}", series % SERIES_COLOURS)
 }
 
-/// Overlaid curves, on axes that start at 0 and reach at least to `steps`.
-pub fn curves(caption: &str, steps: u64, curves: &[Curve]) -> Markup {
-    let values = curves.iter().flat_map(|curve| &curve.points).map(|point| point[1]);
-    let (x, y) =
-        (Axis::around([0.0, steps as f64], AREA[0]), Axis::around(values.chain([0.0]), AREA[1]));
+/// Overlaid curves, on axes that start at 0.
+pub fn curves(caption: &str, curves: &[Curve]) -> Markup {
+    let points = || curves.iter().flat_map(|curve| &curve.points).chain([&[0.0; 2]]);
+    let [x, y] = [0, 1].map(|axis| Axis::around(points().map(|point| point[axis]), AREA[axis]));
     let content = html! {
         (x.below(AREA[1], "step"))
         (levels(y.ticks.iter().map(|&tick| (y.at(tick), format!("{tick:.*}", y.decimals)))))
@@ -146,7 +145,6 @@ pub(crate) fn losses(model: &TrainedModel) -> Markup {
     };
     curves(
         &format!("{}: training loss of each run", model.name),
-        model.runs.iter().map(|run| run.steps).max().unwrap_or(0),
         &Vec::from_iter(model.runs.iter().map(curve)),
     )
 }

@@ -41,9 +41,9 @@ pub async fn view(
 
 impl RunView {
     fn plots(&self) -> Markup {
-        let (steps, points) = (self.run.steps, &self.points);
+        let points = &self.points;
         let single = |caption: &str, of: fn(&Point) -> Option<f64>| {
-            plot(caption, steps, vec![curve(caption.into(), 0, points, of)])
+            plot(caption, vec![curve(caption.into(), 0, points, of)])
         };
         let part = |index: usize| {
             let seconds = |own: &Point| {
@@ -57,7 +57,7 @@ impl RunView {
                 (single("Quick validation Dice, on a few cases", |own| own.validation_dice))
                 (single("Learning rate", |own| own.learning_rate))
                 (single("Samples per second", |own| own.samples_per_s))
-                div { (plot("Milliseconds of a step", steps, [0, 1, 2].map(part).into())) (legend(&STEP_PARTS)) }
+                div { (plot("Milliseconds of a step", [0, 1, 2].map(part).into())) (legend(&STEP_PARTS)) }
             }
         }
     }

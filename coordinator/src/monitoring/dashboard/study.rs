@@ -56,11 +56,7 @@ impl StudyView {
             let series = models.iter().position(|&own| own == status.model).unwrap_or(0);
             curve(status.name(), series, points, of)
         });
-        plot(
-            caption,
-            self.runs.iter().map(|own| own.status.steps).max().unwrap_or(0),
-            curves.collect(),
-        )
+        plot(caption, curves.collect())
     }
 }
 

@@ -126,12 +126,12 @@ pub fn curve(
 }
 
 /// Or a note in its place, if none of the curves has a point.
-pub fn plot(caption: &str, steps: u64, mut curves: Vec<Curve>) -> Markup {
+pub fn plot(caption: &str, mut curves: Vec<Curve>) -> Markup {
     curves.retain(|own| !own.points.is_empty());
     if curves.is_empty() {
         return html! { figure.plot { figcaption { (caption) } p.empty { "Nothing has been measured." } } };
     }
-    willis_report::curves(caption, steps, &curves)
+    willis_report::curves(caption, &curves)
 }
 
 pub fn legend(series: &[&str]) -> Markup {
