@@ -16,7 +16,7 @@ use willis_study::{DeviceKind, Study};
 use crate::conduct::{Mode, Venue, conduct};
 use crate::monitoring::{Monitoring, Single, Studies};
 use crate::pool::{Cluster, QUIET, Starting};
-use crate::records::{Term, dealt_folder, study_folder};
+use crate::records::{Superseded, Term, dealt_folder, study_folder};
 use crate::server::{Door, Gate, Server};
 use crate::tracker::Tracker;
 use crate::{Interrupted, Report};
@@ -82,7 +82,7 @@ impl BatchJob<'_> {
             tokio::select! {
                 outcome = work.instrument(tracing::error_span!("study", study = name)) => outcome,
                 () = self.interrupt.cancelled() => Err(Interrupted.into()),
-                () = term.superseded() => bail!("another job has taken over the study {name:?}"),
+                () = term.superseded() => bail!(Superseded(format!("another job has taken over the study {name:?}"))),
                 error = watch => Err(error),
                 error = server.run(gate.clone(), door, None) => Err(error),
                 never = cluster.tend() => match never {},

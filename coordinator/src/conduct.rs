@@ -17,7 +17,7 @@ use crate::cohort::Cohort;
 use crate::ensemble::{Combined, Ensemble};
 use crate::pool::{Cluster, Starting};
 use crate::preparation::PreparedData;
-use crate::records::{self, RunResult, Term};
+use crate::records::{self, RunResult, Superseded, Term};
 use crate::run::Run;
 use crate::schedule::{self, Wants};
 use crate::tracker::Tracker;
@@ -81,6 +81,7 @@ pub(crate) async fn conduct(
 
     // Only now, because a study that is refused must not displace a coordinator that is at work.
     let term = Term::claim(&venue.store, records::study_folder(&study.name)).await?;
+    venue.tracker.claim();
     let (identity, scoring) = (term.identity().await?, Semaphore::new(SCORED_AT_ONCE));
     let conductor =
         Arc::new(Conductor { venue, study: study.clone(), data, term, identity, wants, scoring });
@@ -98,7 +99,7 @@ pub(crate) async fn conduct(
     tokio::select! {
         outcome = work => outcome,
         () = term.superseded(), if matches!(venue.mode, Mode::Local { .. }) => {
-            bail!("another coordinator has taken over study {:?}", study.name)
+            bail!(Superseded(format!("another coordinator has taken over study {:?}", study.name)))
         }
     }
 }

@@ -19,13 +19,14 @@ struct Tracked {
     status: StudyStatus,
     /// Of each run, once they are queued.
     keys: Vec<RunKey>,
+    is_claimed: bool,
 }
 
 impl Tracker {
     pub fn new(study: &str, owner: &str, submitted: u64) -> Self {
         let (study, owner, state) = (study.into(), owner.into(), "preparing".into());
         let status = StudyStatus { study, owner, state, submitted, ..StudyStatus::default() };
-        Self(Mutex::new(Tracked { status, keys: Vec::new() }))
+        Self(Mutex::new(Tracked { status, keys: Vec::new(), is_claimed: false }))
     }
 
     pub fn list_runs(&self, study: &Study) {
@@ -43,6 +44,15 @@ impl Tracker {
     pub fn set_stage(&self, state: &str, reason: String) {
         let status = &mut self.tracked().status;
         (status.state, status.reason) = (state.into(), reason);
+    }
+
+    /// From now on, the study in the store is this coordinator's.
+    pub fn claim(&self) {
+        self.tracked().is_claimed = true;
+    }
+
+    pub fn is_claimed(&self) -> bool {
+        self.tracked().is_claimed
     }
 
     pub fn set_keys(&self, keys: Vec<RunKey>) {

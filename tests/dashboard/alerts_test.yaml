@@ -5,6 +5,7 @@ tests:
     interval: 1m
     input_series:
       - {series: willis_open_runs, values: 3x60}
+      - {series: 'willis_runs{state="waiting"}', values: 1x60}
       - {series: 'willis_workers{state="training"}', values: 2x60}
       - {series: 'willis_workers{state="stalled"}', values: 0x60}
       - {series: 'willis_studies{state="failed"}', values: 1x60}
@@ -16,6 +17,7 @@ tests:
     interval: 1m
     input_series:
       - {series: willis_open_runs, values: 3x40}
+      - {series: 'willis_runs{state="waiting"}', values: 3x40}
       - {series: 'willis_workers{state="training"}', values: 0x40}
       - {series: 'willis_workers{state="stalled"}', values: 1x40}
       - {series: 'willis_studies{state="failed"}', values: 1x20 2x19}

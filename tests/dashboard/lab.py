@@ -114,13 +114,15 @@ class Lab(Case):
         return run("willis", *arguments, WILLIS_COORDINATOR=self.grpc, WILLIS_TOKEN=self.token)
 
     def train(self, study: Path, *flags: str) -> tuple[Process, str]:
-        """Also returns the link that it prints."""
+        """Also returns its link."""
         command = [f"--store={self.store}", "--threads=1", *flags]
-        process = self.start("train", "willis", "train", study, *command)
-        link = eventually(
-            "it prints a link", lambda: re.search(r"(http\S+#code=\w+)\n", self.log("train"))
+        process = self.start("train", "willis", "train", study, *command, TMPDIR=str(self.folder))
+        named = eventually(
+            "it names a link's file", lambda: re.search(r"link in (\S+)\n", self.log("train"))
         )
-        return process, link[1]
+        self.assertNotIn("code=", self.log("train"))
+        self.assertEqual(Path(named[1]).stat().st_mode & 0o077, 0)
+        return process, Path(named[1]).read_text().strip()
 
     def api(self, path: str) -> Any:
         return fetch_json(f"http://{self.http}/api/v1/{path}", self.token)

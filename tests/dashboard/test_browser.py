@@ -136,6 +136,9 @@ class Dashboard(Browsing):
         self.photograph("study-failed")
         self.browser.get(f"http://{self.http}/#/studies/absent")
         self.see("#notice", 'There is no study "absent"')
+        self.browser.get(f"http://{self.http}/#/../api/v1/cluster")
+        self.see("#notice", "There is no such page")
+        self.assertEqual(self.script("return document.querySelector('main').innerHTML"), "")
 
     def test_the_link_of_train_works_once(self) -> None:
         self.write_data()

@@ -159,6 +159,14 @@ class Feeds(Lab):
         self.check_tensorboard(curves)
         self.check_prometheus(curves, stopped)
 
+        kill(process)
+        changed = self.folder / "changed.toml"
+        changed.write_text(study.read_text().replace("batch = 6", "batch = 4"))
+        refused = self.start("refused", "willis", "train", changed, f"--store={self.store}", *flags)
+        self.assertNotEqual(refused.wait(), 0)
+        self.assertIn("batch", self.log("refused"))
+        self.assert_state("fed", "fed", "FINISHED")
+
     def check_mlflow(self, study: str, curves: Curves) -> None:
         self.assertEqual({key: self.mlflow_curve(study, key) for key in CURVES}, curves)
         self.assert_state(study, RUN, "FINISHED")
@@ -166,6 +174,8 @@ class Feeds(Lab):
         self.assertEqual(set(tracked), {study, RUN})
         data = {part: by_key(entries) for part, entries in tracked[RUN]["data"].items()}
         self.assertEqual(data["tags"]["mlflow.parentRunId"], tracked[study]["info"]["run_id"])
+        ends = [int(tracked[name]["info"]["end_time"]) for name in [study, RUN]]
+        self.assertAlmostEqual(ends[0], ends[1], delta=1)
         parameters = [data["params"][key] for key in ["architecture", "batch", "size", "fold"]]
         self.assertEqual(parameters, ["unet-2d", "6", "[16,16]", "0"])
         [outcome] = (self.store / "studies" / study).glob("reports/*/train.json")

@@ -16,7 +16,7 @@ groups:
           summary: The store is out of reach, so nothing is saved.
       - alert: WillisRunsWaitInVain
         expr: >-
-          willis_open_runs > 0
+          sum without (state) (willis_runs{state="waiting"}) > 0
           unless sum without (state) (willis_workers{state=~"preparing|training|predicting|saving"}) > 0
         for: 15m
         labels: {severity: warning}

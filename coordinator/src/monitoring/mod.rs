@@ -20,6 +20,7 @@ use self::dashboard::Dashboard;
 use self::metrics::Metrics;
 pub use self::mlflow::Mlflow;
 pub(crate) use self::studies::{Single, Studies};
+use crate::records::Superseded;
 use crate::server::Gate;
 
 /// What a coordinator shows, and to whom it reports.
@@ -80,24 +81,34 @@ impl Monitoring {
         work: impl Future<Output = anyhow::Result<T>>,
     ) -> anyhow::Result<T> {
         let Self { http, mlflow, mut logs } = self;
-        let (stay, ended) =
-            (http.as_ref().and_then(|own| own.stay.clone()), CancellationToken::new());
+        let stay = http.as_ref().and_then(|own| own.stay.clone());
+        let [ended, displaced] = [(); 2].map(|()| CancellationToken::new());
         let working = async {
             let outcome = work.await;
             studies.end(outcome.as_ref().err());
+            // Its successor reports from here on.
+            if outcome.as_ref().is_err_and(|error| error.is::<Superseded>()) {
+                displaced.cancel();
+            }
             ended.cancel();
             outcome
         };
         let tracking = async {
             if let Some(mlflow) = &mlflow {
-                mlflow.follow(studies, &ended).await;
+                tokio::select! {
+                    biased;
+                    () = displaced.cancelled() => {}
+                    () = mlflow.follow(studies, &ended) => {}
+                }
             }
         };
         let whole = async {
             let (outcome, ()) = tokio::join!(working, tracking);
             if let Some(stay) = stay.filter(|own| !own.is_cancelled()) {
-                let how = if outcome.is_ok() { "finished" } else { "failed" };
-                tracing::info!("the study has {how}; the dashboard stays until Ctrl-C");
+                if let Err(error) = &outcome {
+                    tracing::error!("{error:#}");
+                }
+                tracing::info!("the study has ended; the dashboard stays until Ctrl-C");
                 stay.cancelled().await;
             }
             outcome

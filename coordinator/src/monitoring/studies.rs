@@ -100,6 +100,14 @@ impl Studies {
         }
     }
 
+    /// A command that is refused leaves the study of that name as it was.
+    pub(super) fn are_its_own(&self) -> bool {
+        match self {
+            Self::Service(_) => true,
+            Self::Single(single) => single.tracker.is_claimed(),
+        }
+    }
+
     /// Without their runs.
     pub(super) fn summaries(&self, caller: &Claims) -> Vec<StudyStatus> {
         match self {

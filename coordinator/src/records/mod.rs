@@ -98,6 +98,11 @@ pub(crate) struct Term {
     number: u64,
 }
 
+/// A term's end by another's claim, in the words of whoever has lost it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Superseded(pub String);
+
 impl Term {
     /// Takes a folder over from any coordinator that is still at work on it.
     pub async fn claim(store: &Folder, folder: String) -> anyhow::Result<Self> {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Mutex, MutexGuard};
 
+use futures::StreamExt;
 use willis_proto::LogLine;
 use willis_store::Folder;
 
@@ -10,6 +11,8 @@ const FOLDER: &str = "cluster/logs";
 /// Of one study, while the store is out of reach. Later ones are dropped.
 const MAX_UNWRITTEN_LINES: usize = 10_000;
 const MAX_LINE_BYTES: usize = 8000;
+/// A long study has a thousand small files, and a bucket takes its time over each.
+const READS_AT_ONCE: usize = 32;
 
 pub(crate) struct Logbook {
     store: Folder,
@@ -56,12 +59,15 @@ impl Logbook {
         // Before the files, so that lines which are being written show twice and not never.
         let mut lines = self.pages().unwritten.get(study).cloned().unwrap_or_default();
         let last = |name: &str| name.rsplit('/').next()?.strip_suffix(".json")?.parse::<u64>().ok();
-        for name in self.store.list(&format!("{FOLDER}/{study}")).await? {
-            if last(&name) > Some(after) {
-                match self.store.manifest::<Vec<LogLine>>(&name).await {
-                    Err(error @ willis_store::Error::Damaged { .. }) => tracing::warn!("{error}"),
-                    page => lines.extend(page?.into_iter().flatten()),
-                }
+        let names = self.store.list(&format!("{FOLDER}/{study}")).await?;
+        let read = |name: String| async move { self.store.manifest::<Vec<LogLine>>(&name).await };
+        let reads =
+            Vec::from_iter(names.into_iter().filter(|name| last(name) > Some(after)).map(read));
+        let mut pages = futures::stream::iter(reads).buffer_unordered(READS_AT_ONCE);
+        while let Some(page) = pages.next().await {
+            match page {
+                Err(error @ willis_store::Error::Damaged { .. }) => tracing::warn!("{error}"),
+                page => lines.extend(page?.into_iter().flatten()),
             }
         }
         let wanted = lines.into_iter().filter(|line| line.time > after);

@@ -27,7 +27,7 @@ use self::logbook::Logbook;
 pub(crate) use self::studies::Record;
 use crate::monitoring::{Monitoring, Studies};
 use crate::pool::{Cluster, QUIET};
-use crate::records::{Term, read_all};
+use crate::records::{Superseded, Term, read_all};
 use crate::server::{Api, Door, Gate, Server};
 
 const FOLDER: &str = "cluster";
@@ -110,7 +110,9 @@ pub async fn serve(options: ServiceOptions, stop: CancellationToken) -> anyhow::
     let work = async {
         tokio::select! {
             () = stop.cancelled() => Ok(()),
-            () = service.term.superseded() => bail!("a newer coordinator has taken over the store {}", service.store),
+            () = service.term.superseded() => {
+                bail!(Superseded(format!("a newer coordinator has taken over the store {}", service.store)))
+            }
             error = server.run(gate.clone(), door, Some(api)) => Err(error),
             never = service.cluster.tend() => match never {},
             never = service.do_chores() => match never {},

@@ -1,9 +1,10 @@
 //! The Dice on a few validation cases, now and then. It is drawn as a curve, and decides nothing.
 
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use tokio::runtime::Handle;
 use willis_collective::{Collective, Wire};
 use willis_engine::Predictor;
@@ -63,7 +64,8 @@ impl Member<'_> {
                 return Err(Exit::Stopped);
             }
             workplace.board.begin(Task::Computing(FIRST_ALLOWANCE));
-            match self.dice(&predictor, case) {
+            let dice = catch_unwind(AssertUnwindSafe(|| self.dice(&predictor, case)));
+            match dice.unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
                 Ok(Some(dice)) => (sum, scored) = (sum + dice as f32, scored + 1.0),
                 Ok(None) => {}
                 Err(_) if stop.is_cancelled() => return Err(Exit::Stopped),

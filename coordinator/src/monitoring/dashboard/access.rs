@@ -1,8 +1,9 @@
 //! Who may use the dashboard, and from where.
 //!
 //! It sets no cookie. Every request proves itself by a header, which no other site can make a browser
-//! send, and which no other server on the same host receives.
+//! send, and which goes to no other port of the same host.
 
+use std::io::{IsTerminal, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -13,6 +14,7 @@ use axum::http::{HeaderMap, HeaderName, HeaderValue, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
+use tempfile::NamedTempFile;
 use tonic::Status;
 use willis_proto::{Claims, Role, Token, now, random_name};
 use willis_store::Digest;
@@ -20,7 +22,7 @@ use willis_store::Digest;
 use super::{Dashboard, Refusal, Visit, as_json};
 use crate::server::Gate;
 
-const SESSION_LENGTH: Duration = Duration::from_secs(7 * 24 * 3600);
+const SESSION_LENGTH: Duration = Duration::from_hours(12);
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 const HEADERS: [(HeaderName, &str); 4] = [
@@ -35,8 +37,15 @@ pub struct Access {
     gate: Arc<Gate>,
     url: String,
     is_behind_tls: bool,
-    /// Of the code in the latest link. Comparing digests takes a time that tells nothing.
-    code: Mutex<Option<Digest>>,
+    link: Mutex<Option<Link>>,
+}
+
+/// The latest one.
+struct Link {
+    /// Comparing digests takes a time that tells nothing.
+    code: Digest,
+    /// Removed with it.
+    _file: Option<NamedTempFile>,
 }
 
 impl Access {
@@ -52,18 +61,18 @@ impl Access {
             _ => {}
         }
         let url = format!("http://{address}/");
-        let code = has_codes.then(|| print_link(&url, "the dashboard is at"));
+        let link = has_codes.then(|| Link::announce(&url, "the dashboard is at"));
         if !has_codes {
             tracing::info!("the dashboard is at {url}");
         }
-        Self { gate, url, is_behind_tls, code: code.into() }
+        Self { gate, url, is_behind_tls, link: link.into() }
     }
 
     /// Uses the code up, if it is the right one.
     fn redeem(&self, offered: &str) -> Option<Claims> {
-        let mut code = self.code.lock().expect("no holder of the lock panics");
-        code.take_if(|own| *own == Digest::of(offered.as_bytes()))?;
-        *code = Some(print_link(&self.url, "the dashboard's link was used; the next is"));
+        let mut link = self.link.lock().expect("no holder of the lock panics");
+        link.take_if(|own| own.code == Digest::of(offered.as_bytes()))?;
+        *link = Some(Link::announce(&self.url, "the dashboard's link was used; the next is"));
         Some(Claims::new("local", Role::Admin))
     }
 
@@ -76,11 +85,26 @@ impl Access {
     }
 }
 
-/// Browsers keep what follows `#` to themselves, so the code reaches no proxy's log.
-fn print_link(url: &str, words: &str) -> Digest {
-    let code = random_name();
-    tracing::info!("{words} {url}#code={code}");
-    Digest::of(code.as_bytes())
+impl Link {
+    /// Browsers keep what follows `#` to themselves, so the code reaches no proxy's log. Nor does it reach
+    /// a file that stderr goes to, which others on a shared host can often read.
+    fn announce(url: &str, words: &str) -> Self {
+        let code = random_name();
+        let (link, code) = (format!("{url}#code={code}"), Digest::of(code.as_bytes()));
+        if std::io::stderr().is_terminal() {
+            tracing::info!("{words} {link}");
+            return Self { code, _file: None };
+        }
+        let file = NamedTempFile::with_prefix("willis-link-")
+            .and_then(|mut file| writeln!(file, "{link}").map(|()| file));
+        match &file {
+            Ok(file) => tracing::info!("{words} {url}, with the link in {}", file.path().display()),
+            Err(error) => {
+                tracing::warn!("the dashboard has no link, as TMPDIR takes no file: {error}")
+            }
+        }
+        Self { code, _file: file.ok() }
+    }
 }
 
 fn bearer(headers: &HeaderMap) -> Result<&str, Status> {

@@ -1,12 +1,11 @@
 //! A case, slice by slice, with the truth and each model's mask.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use maud::{Markup, Render, html};
 use serde::Serialize;
-use tokio::sync::Mutex;
 use tonic::Status;
 use willis_report::{Picture, Plane, Stack};
 use willis_store::Object;
@@ -17,18 +16,38 @@ use super::cases::{Scored, scored};
 use super::widgets::{link, path};
 use crate::pictures::{MaskFile, read_stack};
 use crate::records;
+use crate::server::apart;
 use crate::service::refusal;
 
 /// Each holds a scan and a mask of every model.
 const MOST_SCANS: usize = 2;
 
-/// The cases that were looked at last. The lock is held while one is read, which bounds memory.
 #[derive(Default)]
-pub struct Scans(Mutex<VecDeque<Arc<Scan>>>);
+pub struct Scans {
+    /// The one that was looked at last comes first.
+    kept: Mutex<VecDeque<Arc<Scan>>>,
+    /// Held while one is read, which bounds memory.
+    turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+/// A study's revision, and a case's masks.
+type Key = (Instant, Vec<Object>);
+
+impl Scans {
+    fn kept(&self) -> MutexGuard<'_, VecDeque<Arc<Scan>>> {
+        self.kept.lock().expect("no holder of the lock panics")
+    }
+
+    fn find(&self, key: &Key) -> Option<Arc<Scan>> {
+        let mut kept = self.kept();
+        let index = kept.iter().position(|own| own.key == *key)?;
+        kept.make_contiguous()[..=index].rotate_right(1);
+        kept.front().cloned()
+    }
+}
 
 struct Scan {
-    /// Its study's revision, and its masks.
-    key: (Instant, Vec<Object>),
+    key: Key,
     channel: String,
     stack: Stack,
 }
@@ -90,18 +109,24 @@ async fn open(
     })?;
     let key =
         (opened.shelf.key.1, Vec::from_iter(scored.predictions.iter().map(|own| own.mask.clone())));
-    let mut scans = visit.dashboard.scans.0.lock().await;
-    let scan =
-        match scans.iter().position(|own| own.key == key).and_then(|index| scans.remove(index)) {
-            Some(scan) => scan,
-            None => {
-                scans.truncate(MOST_SCANS - 1);
-                let (channel, stack) = read(&opened, &scored).await?;
-                Arc::new(Scan { key, channel, stack })
-            }
-        };
-    scans.push_front(scan.clone());
-    Ok((scored, scan))
+    let dashboard = visit.dashboard.clone();
+    if let Some(scan) = dashboard.scans.find(&key) {
+        return Ok((scored, scan));
+    }
+    let turn = dashboard.scans.turn.clone().lock_owned().await;
+    // Apart, so that a slow read outlasts its request and serves the next.
+    apart(async move || {
+        let (_turn, scans) = (turn, &dashboard.scans);
+        if let Some(scan) = scans.find(&key) {
+            return Ok((scored, scan));
+        }
+        scans.kept().truncate(MOST_SCANS - 1);
+        let (channel, stack) = read(&opened, &scored).await?;
+        let scan = Arc::new(Scan { key, channel, stack });
+        scans.kept().push_front(scan.clone());
+        Ok((scored, scan))
+    })
+    .await
 }
 
 async fn read(opened: &Opened, scored: &Scored) -> Result<(String, Stack), Status> {

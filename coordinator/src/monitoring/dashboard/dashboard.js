@@ -28,6 +28,13 @@ async function request(path, { method = "GET", proof = localStorage.getItem(SESS
   throw error && typeof error === "string" ? new Refusal(response.status, error) : new Error();
 }
 
+// Only what lies below `pages/` is markup that the coordinator has escaped, and a link can name any path.
+async function page(path, signal) {
+  const [root, url] = ["pages/", `pages/${path}`].map((own) => new URL(own, location).href);
+  if (!url.startsWith(root)) throw new Refusal(404, "there is no such page");
+  return request(url, { signal });
+}
+
 function explain(error) {
   return error instanceof Refusal ? error.message[0].toUpperCase() + error.message.slice(1) : DISCONNECTED;
 }
@@ -74,7 +81,7 @@ async function follow(element, path, signal) {
   while (!signal.aborted && element.isConnected) {
     const began = performance.now();
     try {
-      const html = await request(`pages/${path}`, { signal });
+      const html = await page(path, signal);
       if (html !== last) morph(element, parse(html));
       last = html;
       tell(path, "");
@@ -145,7 +152,7 @@ async function showSlice(plane) {
   try {
     while (output.value !== slider.value) {
       const slice = slider.value;
-      const html = await request(`pages/${plane.dataset.slices}/${slice}`, { signal });
+      const html = await page(`${plane.dataset.slices}/${slice}`, signal);
       plane.querySelector(".slice").replaceChildren(parse(html));
       output.value = slice;
     }

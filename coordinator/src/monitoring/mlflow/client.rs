@@ -48,6 +48,11 @@ fn milliseconds(seconds: f64) -> u64 {
     (1000.0 * seconds) as u64
 }
 
+/// JSON from protobuf may have 64-bit numbers as text.
+fn whole_number(value: &Value) -> Option<u64> {
+    value.as_u64().or_else(|| value.as_str()?.parse().ok())
+}
+
 fn entry(key: &str, value: &str) -> Value {
     json!({ "key": key, "value": value[..value.floor_char_boundary(VALUE_LENGTH)] })
 }
@@ -221,9 +226,12 @@ impl Tracked {
 
     /// The latest step at which it has a metric.
     pub fn last_step(&self, key: &str) -> Option<u64> {
-        let step = &self.find("metrics", key)?["step"];
-        // JSON from protobuf may have 64-bit numbers as text.
-        step.as_u64().or_else(|| step.as_str()?.parse().ok())
+        whole_number(&self.find("metrics", key)?["step"])
+    }
+
+    /// In seconds since 1970.
+    pub fn end(&self) -> Option<f64> {
+        whole_number(&self.0["info"]["end_time"]).map(|milliseconds| milliseconds as f64 / 1000.0)
     }
 
     fn tag(&self, key: &str) -> &str {

@@ -45,15 +45,20 @@ impl Mirror<'_> {
             Some(parent) => parent,
             None => self.create(&study.study, study.submitted as f64, study, None).await?,
         };
+        let mut ends = Vec::new();
         for run in &study.runs {
-            self.update_run(study, run, tracked.remove(&run.name()), &parent).await?;
+            ends.extend(self.update_run(study, run, tracked.remove(&run.name()), &parent).await?);
         }
         // A later submission has left these out.
         if !study.runs.is_empty() {
             self.kill(tracked.values(), "the study no longer has this run").await?;
         }
         let reason = if study.has_ended() { &*study.reason } else { "" };
-        self.client.set_status(&parent, status_for(&study.state), reason, now()).await
+        // It may be mirrored long after its end.
+        let end = ends.into_iter().reduce(f64::max).filter(|_| study.state == "finished");
+        self.client
+            .set_status(&parent, status_for(&study.state), reason, end.unwrap_or_else(now))
+            .await
     }
 
     /// Ends all of its runs.
@@ -68,19 +73,20 @@ impl Mirror<'_> {
         Ok(())
     }
 
+    /// Returns when it has ended, if that is known.
     async fn update_run(
         &self,
         study: &StudyStatus,
         run: &RunStatus,
         tracked: Option<Tracked>,
         parent: &Tracked,
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<Option<f64>> {
         let is_of_interest = match &tracked {
             Some(own) => !own.is_deleted() && own.status() != "FINISHED",
             None => run.has_begun(),
         };
         if !is_of_interest {
-            return Ok(());
+            return Ok(tracked.and_then(|own| own.end()));
         }
         // MLflow cannot take a value back, so it gets no step that a resumed run would take again.
         let saved = Saved::read(self.store, &study.study, run, None).await?;
@@ -122,7 +128,8 @@ impl Mirror<'_> {
             "cancelled" => &*study.reason,
             _ => "",
         };
-        self.client.set_status(&child, status_for(&run.state), reason, end).await
+        self.client.set_status(&child, status_for(&run.state), reason, end).await?;
+        Ok(Some(end))
     }
 
     async fn create(

@@ -100,6 +100,9 @@ impl Mlflow {
         memory: &mut Memory,
         is_last: bool,
     ) -> anyhow::Result<()> {
+        if !studies.are_its_own() {
+            return Ok(());
+        }
         let (admin, store) = (Claims::new("", Role::Admin), studies.store());
         let experiment = &self.client.experiment().await?;
         let mirror = |identity| Mirror { client: &self.client, store, experiment, identity };
