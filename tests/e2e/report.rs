@@ -40,7 +40,8 @@ fn lab() -> Lab {
 fn a_study_ends_in_a_verdict_that_every_format_repeats() {
     let lab = lab();
     let others = "[[model]]\narchitecture = 'unet-2d'\nname = 'brief'\nwidth = 4\nsteps = 2\n[[model]]\nname = 'theirs'\npredictions = 'theirs'";
-    lab.study_of("data", "folds = 2", &format!("{TINY}steps = 150\nseeds = [1, 2]\n{others}"));
+    // Long enough for both seeds to learn. If one did not, the verdict would rightly be "cannot tell".
+    lab.study_of("data", "folds = 2", &format!("{TINY}steps = 400\nseeds = [1, 2]\n{others}"));
     lab.refuses("report test --store store --out out", &["no finished study"]);
     let trained = lab.json(TRAIN);
     assert!(
