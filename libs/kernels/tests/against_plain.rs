@@ -315,6 +315,12 @@ fn splitting_and_joining_keep_every_value_in_its_place() {
     });
 }
 
+/// A GPU's thread then has all of a pixel's channels, and divides by 1.
+#[test]
+fn channels_that_fill_one_vector() {
+    check_convolutions([2, 1, 7, 5], [8, 8], [FLAT, [3, 2, 1, 1], SAME[2]]);
+}
+
 #[test]
 fn padding_may_differ_between_the_sides() {
     let window = Window { padding_after: [0, 1, 1], ..Window::new([1, 2, 2], [0, 0, 1]) };

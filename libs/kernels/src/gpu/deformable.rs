@@ -12,6 +12,7 @@ use super::columns::{Columns, Table, Wide, column, first_row, row_step, scratch,
 use super::cores::{Cores, is_on};
 use super::depthwise::{by_tap, read_or_zero};
 use super::geometry::{Axis, Geometry};
+use super::remainder::remainder;
 use super::rows::{Fold, fold_neighbours};
 use crate::Map;
 use crate::window::{ConvShape, Direction};
@@ -114,14 +115,14 @@ fn spot<F: Float>(offsets: &[F], pixel: usize, tap: usize, #[comptime] geometry:
     let line = pixel / geometry.columns.output;
     let index = 2 * (pixel * geometry.taps + tap);
     let y = position(
-        line % geometry.rows.output,
+        remainder(line, geometry.rows.output),
         tap / geometry.columns.taps,
         f32::cast_from(offsets[index]),
         geometry.rows,
     );
     let x = position(
-        pixel % geometry.columns.output,
-        tap % geometry.columns.taps,
+        remainder(pixel, geometry.columns.output),
+        remainder(tap, geometry.columns.taps),
         f32::cast_from(offsets[index + 1]),
         geometry.columns,
     );
@@ -198,7 +199,7 @@ fn deformable_forward<F: Float, N: Size>(
 ) {
     if ABSOLUTE_POS < threads {
         let vectors = geometry.channels / N::value();
-        let own = ABSOLUTE_POS % vectors;
+        let own = remainder(ABSOLUTE_POS, vectors);
         let mut sum = Wide::<N>::new(0f32);
         for tap in 0..geometry.taps {
             let at = spot::<F>(offsets, ABSOLUTE_POS / vectors, tap, geometry);
@@ -234,7 +235,7 @@ fn deformable_scatter<F: Float>(
 ) {
     if ABSOLUTE_POS < threads {
         let (channel, gradient) =
-            (ABSOLUTE_POS % geometry.channels, f32::cast_from(dy[ABSOLUTE_POS]));
+            (remainder(ABSOLUTE_POS, geometry.channels), f32::cast_from(dy[ABSOLUTE_POS]));
         for tap in 0..geometry.taps {
             let at = spot::<F>(offsets, ABSOLUTE_POS / geometry.channels, tap, geometry);
             let weighted = gradient * weight[tap * geometry.channels + channel];
@@ -290,7 +291,7 @@ fn deformable_offset_gradient<F: Float, N: Size>(
 ) {
     let vectors = geometry.channels / N::value();
     let pair = select(ABSOLUTE_POS < pairs * SHARERS, ABSOLUTE_POS / SHARERS, pairs - 1);
-    let (pixel, tap) = (pair / geometry.taps, pair % geometry.taps);
+    let (pixel, tap) = (pair / geometry.taps, remainder(pair, geometry.taps));
     let at = spot::<F>(offsets, pixel, tap, geometry);
     // Of the value at each corner.
     let mut gradients = Array::<f32>::new(4usize);

@@ -6,6 +6,7 @@ use cubecl::prelude::*;
 use super::buffer::{Buffer, differentiable_on_demand, vector_len};
 use super::columns::{Columns, Table, Wide, column, first_row, row_step, scratch, store_row};
 use super::geometry::{Geometry, Point, input_at, output_at, reader, source, tap_at};
+use super::remainder::remainder;
 use crate::Map;
 use crate::window::{ConvShape, Direction};
 
@@ -107,7 +108,7 @@ fn depthwise_apply<F: Float, N: Size>(
     #[define(F)] _element: ElemType,
 ) {
     let (vectors, width) = (geometry.channels / N::value(), comptime![geometry.columns.taps]);
-    let (first, own) = (ABSOLUTE_POS / vectors * RUN, ABSOLUTE_POS % vectors);
+    let (first, own) = (ABSOLUTE_POS / vectors * RUN, remainder(ABSOLUTE_POS, vectors));
     let mut sums = Array::<Wide<N>>::new(RUN);
     #[unroll]
     for index in 0..RUN {

@@ -2,6 +2,7 @@
 
 use cubecl::prelude::*;
 
+use super::remainder::remainder;
 use crate::window::ConvShape;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,7 +59,12 @@ pub struct Point {
 fn point(index: usize, depth: usize, rows: usize, columns: usize) -> Point {
     let line = index / columns;
     let plane = line / rows;
-    Point { sample: plane / depth, depth: plane % depth, row: line % rows, column: index % columns }
+    Point {
+        sample: plane / depth,
+        depth: remainder(plane, depth),
+        row: remainder(line, rows),
+        column: remainder(index, columns),
+    }
 }
 
 #[cube]

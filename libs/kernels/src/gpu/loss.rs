@@ -4,6 +4,7 @@ use burn::tensor::Tensor as Burn;
 use cubecl::prelude::*;
 
 use super::buffer::{Buffer, differentiable};
+use super::remainder::remainder;
 use crate::{LOSS_TERMS, Map, Targets};
 
 const CLASSES: usize = 256;
@@ -98,7 +99,7 @@ fn loss_forward<F: Float>(
         let parts = comptime![rules.pixels.div_ceil(PIXELS_PER_THREAD)];
         let width = comptime![rules.outputs * LOSS_TERMS];
         let per_pixel = comptime![(rules.pixels as f32).recip()];
-        let part = ABSOLUTE_POS % parts;
+        let part = remainder(ABSOLUTE_POS, parts);
         let sample = ABSOLUTE_POS / parts;
         let mut own = Array::<f32>::new(width);
         for index in 0..width {

@@ -52,6 +52,7 @@ mod parameters;
 mod patches;
 mod pool;
 mod rearrange;
+mod remainder;
 mod rows;
 mod softmax;
 #[cfg(feature = "wgpu")]

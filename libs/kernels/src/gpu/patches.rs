@@ -10,6 +10,7 @@ use super::buffer::{Buffer, vector_len};
 use super::columns::Wide;
 use super::depthwise::read_or_zero;
 use super::geometry::{Geometry, input_at, output_at, reader, source, tap_at};
+use super::remainder::remainder;
 use crate::Window;
 use crate::window::ConvShape;
 
@@ -124,10 +125,10 @@ fn unfold<F: Float, N: Size>(
 ) {
     if ABSOLUTE_POS < threads {
         let vectors = geometry.channels / N::value();
-        let tap = tap_at(ABSOLUTE_POS / vectors % geometry.taps, geometry);
+        let tap = tap_at(remainder(ABSOLUTE_POS / vectors, geometry.taps), geometry);
         let pixel = output_at(first_row + ABSOLUTE_POS / vectors / geometry.taps, geometry);
         let from = source(&pixel, &tap, geometry);
-        let index = from.index * vectors + ABSOLUTE_POS % vectors;
+        let index = from.index * vectors + remainder(ABSOLUTE_POS, vectors);
         patches[ABSOLUTE_POS] = Vector::cast_from(read_or_zero::<F, N>(x, index, from.is_inside));
     }
 }
@@ -147,7 +148,8 @@ fn fold<F: Float, N: Size>(
         let mut sum = Wide::<N>::new(0f32);
         for tap in 0..geometry.taps {
             let row = reader(&pixel, &tap_at(tap, geometry), geometry);
-            let index = (row.index * geometry.taps + tap) * vectors + ABSOLUTE_POS % vectors;
+            let index =
+                (row.index * geometry.taps + tap) * vectors + remainder(ABSOLUTE_POS, vectors);
             sum += read_or_zero::<F, N>(patches, index, row.is_inside);
         }
         x[ABSOLUTE_POS] = Vector::cast_from(sum);

@@ -5,6 +5,7 @@ use cubecl::prelude::*;
 
 use super::buffer::{Grid, THREADS, vector_len};
 use super::columns::Wide;
+use super::remainder::remainder;
 
 /// The threads that can exchange values without shared memory.
 const PLANE: usize = if cfg!(feature = "wgpu") { 8 } else { 32 };
@@ -50,7 +51,7 @@ pub fn row_in(band: usize, #[comptime] rows: Rows) -> usize {
 /// Of the vector that this thread holds at `index`. It may be beyond the row.
 #[cube]
 pub fn column_of(index: usize, #[comptime] rows: Rows) -> usize {
-    index * rows.across + UNIT_POS as usize % rows.across
+    index * rows.across + remainder(UNIT_POS as usize, rows.across)
 }
 
 /// This thread's share of a row, with `filler` outside the table.

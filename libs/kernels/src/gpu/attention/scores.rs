@@ -11,6 +11,7 @@ use crate::gpu::cores::{
     BLOCK, Corner, Factors, Span, Sums, THREADS, Tile, WARP, accumulate, as_left, await_fetches,
     lefts, own_column, own_row, read_left, zero_sums,
 };
+use crate::gpu::remainder::remainder;
 use crate::gpu::softmax::FLOOR;
 
 /// The tokens that a cube holds.
@@ -69,8 +70,8 @@ pub fn seat(#[comptime] tokens: usize, #[comptime] sizes: Sizes) -> Seat {
     let (cube, cubes) = (CUBE_POS_X as usize, comptime![tokens.div_ceil(HELD)]);
     Seat {
         group: cube / cubes / sizes.heads,
-        head: cube / cubes % sizes.heads,
-        first: cube % cubes * HELD,
+        head: remainder(cube / cubes, sizes.heads),
+        first: remainder(cube, cubes) * HELD,
     }
 }
 
@@ -127,7 +128,8 @@ pub fn hold<F: Float>(
     #[unroll]
     for block in 0..count * blocks {
         let line = UNIT_POS as usize / WARP * BLOCK;
-        let corner = Corner { start: block / blocks * len, line, term: block % blocks * BLOCK };
+        let corner =
+            Corner { start: block / blocks * len, line, term: comptime![block % blocks * BLOCK] };
         read_left::<F>(&mut held, block, &*shared, &corner, tile);
     }
     sync_cube();
