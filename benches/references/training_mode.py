@@ -94,8 +94,9 @@ def write(folder: str, network: nn.Module, input_shape: Sequence[int]) -> None:
 
 def main() -> None:
     # At 32 bits a ReLU can fall the other way. On a small map that moves gradients by percents, so
-    # these inputs are ones where it happens on none of the deepest.
-    write("fct", FCT(1, 2, 96), (2, 1, 96, 96))
+    # these inputs are ones where it happens on none of the deepest. FCT's has no value within 1e-6 of
+    # a kink below its finest level, so that this holds however a processor rounds.
+    write("fct", FCT(1, 2, 96), (2, 1, 32, 96))
     write("lka", LKANet(2, (64, 96)), (3, 1, 64, 96))
     write("d-lka", LKANet(2, (96, 64), "grid-sample"), (3, 1, 96, 64))
     write("cats-v2", CATSv2(2, 3, (64, 32, 64)), (2, 2, 64, 32, 64))

@@ -308,7 +308,7 @@ fn the_corrected_patch_merging_changes_the_logits_as_monais_does() {
 #[test]
 fn training_mode_matches_the_pytorch_baseline() {
     let cases: [(_, _, &[usize]); 4] = [
-        (Fct, 2, &[96, 96]),
+        (Fct, 2, &[32, 96]),
         (Lka, 3, &[64, 96]),
         (DLka, 3, &[96, 64]),
         (CatsV2, 2, &[64, 32, 64]),
