@@ -73,6 +73,7 @@ class Runner:
         return process
 
     def await_output(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdout
         if not select.select([process.stdout], [], [], max(0, self.deadline - time.monotonic()))[0]:
             raise subprocess.TimeoutExpired(process.args, 0)
 
