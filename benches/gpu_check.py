@@ -149,7 +149,7 @@ def time_pytorch(mode: str, job: list[object], runner: Runner) -> Callable[[], A
     return partial(runner.finish, process)
 
 
-def waves(willis: Path, device: str, scratch: Path) -> list[dict[str, Step]]:
+def waves(willis: Path, device: str, kernels: Path) -> list[dict[str, Step]]:
     """Steps by their names, in order of importance. Compiling takes minutes, so it comes last."""
     on, is_rehearsal = ["--device", device], device == "cpu"
     first: dict[str, Step] = {}
@@ -165,7 +165,7 @@ def waves(willis: Path, device: str, scratch: Path) -> list[dict[str, Step]]:
         count = 1 if is_rehearsal else 20
         job = ["--model", model, "--batch", batch, "--size", size, "--steps", count, *on]
         bench = [willis, "bench", "step", "--json", *job]
-        first[f"{model} willis"] = partial(time_willis, bench, scratch / model)
+        first[f"{model} willis"] = partial(time_willis, bench, kernels / model)
         first[f"{model} eager-bf16"] = partial(time_pytorch, "eager-bf16", job)
         if not is_rehearsal or model == "unet-2d":
             last[f"{model} compiled-bf16"] = partial(time_pytorch, "compiled-bf16", job)
@@ -274,7 +274,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         borrow_toolkit(Path(scratch))
-        plan = waves(unpack(args.willis, Path(scratch)), args.device, Path(scratch))
+        plan = waves(
+            unpack(args.willis, Path(scratch)), args.device, args.out.resolve() / "kernels"
+        )
         due = [name for wave in plan for name in wave if name not in results]
         late = []
         for wave in plan:
