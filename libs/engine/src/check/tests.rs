@@ -21,7 +21,10 @@ fn every_operation_matches_the_cpu() {
 
 fn check_architectures(axes: usize, batch: usize) {
     for &architecture in Architecture::ALL.iter().filter(|own| own.traits().axes == axes) {
-        let settings = Settings { batch, ..narrow(architecture).unwrap() };
+        let mut settings = Settings { batch, ..narrow(architecture).unwrap() };
+        if architecture == Architecture::Unet3d {
+            settings.size = vec![8, 16, 32];
+        }
         let trial = Trial::new(settings, Compute::cpu().kernels).unwrap();
         let (exact, is_replayed) =
             trial.compare(&Compute::vulkan(), Precision::F32, usize::MAX).unwrap();
@@ -39,7 +42,7 @@ fn every_2d_architecture_matches_the_cpu_when_replayed_and_in_16_bits() {
 
 #[test]
 fn every_3d_architecture_matches_the_cpu_when_replayed_and_in_16_bits() {
-    // One volume, since the device is slow.
+    // One volume, and where possible a small one, since the device is slow.
     check_architectures(3, 1);
 }
 

@@ -143,7 +143,13 @@ impl Buffer {
         let (left, right) = (primitive(left), primitive(right));
         // Burn's own result may have gaps between its rows, and would have to be copied.
         let (result, dtype) = (Self(left.clone()).fresh(dims.iter().product()), left.dtype);
-        matmul(left, right, Some(result.clone().shaped(dims.into())), Default::default(), dtype)
+        let target = result.clone().shaped(dims.into());
+        #[cfg(feature = "wgpu")]
+        if left.shape()[D - 1] > super::software::FEW_TERMS {
+            super::software::multiply(left, right, target);
+            return result;
+        }
+        matmul(left, right, Some(target), Default::default(), dtype)
             .expect("every device multiplies matrices");
         result
     }

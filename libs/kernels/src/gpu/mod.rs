@@ -56,6 +56,8 @@ mod remainder;
 mod rows;
 mod softmax;
 #[cfg(feature = "wgpu")]
+mod software;
+#[cfg(feature = "wgpu")]
 mod source;
 
 pub use self::activation::activate;
