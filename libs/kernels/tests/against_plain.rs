@@ -322,6 +322,11 @@ fn channels_that_fill_one_vector() {
 }
 
 #[test]
+fn a_map_of_one_pixel() {
+    check_convolutions([2, 1, 1, 1], [8, 3], SAME);
+}
+
+#[test]
 fn padding_may_differ_between_the_sides() {
     let window = Window { padding_after: [0, 1, 1], ..Window::new([1, 2, 2], [0, 0, 1]) };
     check(|kernels| {

@@ -90,9 +90,15 @@ pub fn output_at(pixel: usize, #[comptime] geometry: Geometry) -> Point {
     point(pixel, geometry.depth.output, geometry.rows.output, geometry.columns.output)
 }
 
+/// On a map of one pixel both are constants, and CubeCL would wrap those of `usize` in 64 bits.
+#[cube]
+fn wrapping_difference(first: usize, second: usize) -> usize {
+    (first as u32 - second as u32) as usize
+}
+
 #[cube]
 fn source_along(output: usize, tap: usize, #[comptime] axis: Axis) -> usize {
-    output * axis.stride + tap * axis.dilation - axis.padding
+    wrapping_difference(output * axis.stride + tap * axis.dilation, axis.padding)
 }
 
 /// The input pixel that a tap reads for an output pixel.
@@ -109,7 +115,7 @@ pub fn source(output: &Point, tap: &Point, #[comptime] geometry: Geometry) -> Pl
 
 #[cube]
 fn reader_along(input: usize, tap: usize, #[comptime] axis: Axis) -> usize {
-    let reach = input + axis.padding - tap * axis.dilation;
+    let reach = wrapping_difference(input + axis.padding, tap * axis.dilation);
     let output = reach / axis.stride;
     select(output * axis.stride == reach, output, axis.output)
 }
