@@ -169,6 +169,15 @@ pub fn constant(values: &[f32], device: &Device) -> burn::tensor::Tensor<1> {
     if device.is_autodiff() { tensor.autodiff() } else { tensor }
 }
 
+/// For a kernel that writes only a part of `target`. CubeCL forgets an earlier launch's failure to fill
+/// a buffer once a later one writes it, unless that one also reads it. No launch has zero threads.
+#[cube]
+pub fn keep_failure<T: CubePrimitive>(target: &mut [T], threads: usize) {
+    if threads == 0 {
+        target[0] = target[1];
+    }
+}
+
 /// Applies `forward` to the inputs' values. It returns the output's values and their pullback, which
 /// makes the gradients of all inputs from that of the output.
 pub fn differentiable<const N: usize, const D: usize, P>(

@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Tensor as Burn};
 use cubecl::prelude::*;
 
-use super::buffer::{Buffer, differentiable, vector_len};
+use super::buffer::{Buffer, differentiable, keep_failure, vector_len};
 use super::columns::{
     Columns, Table, Terms, Wide, column, first_row, group, index_at, part, row_step, rows_of_group,
     scratch, store_row,
@@ -164,6 +164,7 @@ fn copy_columns<F: Float, G: Float, N: Size>(
     #[define(G)] _written: ElemType,
     #[define(F)] _element: ElemType,
 ) {
+    keep_failure::<Vector<G, N>>(target, threads);
     if ABSOLUTE_POS < threads {
         let (row, column) = (ABSOLUTE_POS / columns, ABSOLUTE_POS % columns);
         let mut value = Vector::<G, N>::new(G::new(0f32));

@@ -4,7 +4,7 @@
 use burn::tensor::Tensor as Burn;
 use cubecl::prelude::*;
 
-use super::buffer::Buffer;
+use super::buffer::{Buffer, keep_failure};
 
 /// In one launch.
 const MOST_PARTS: usize = 24;
@@ -47,6 +47,9 @@ fn copy_parts<F: Float>(
     #[comptime] is_joining: bool,
     #[define(F)] _element: ElemType,
 ) {
+    if comptime![is_joining] {
+        keep_failure::<F>(flat, threads);
+    }
     if ABSOLUTE_POS < threads {
         // It wraps around after this thread's part.
         let mut own = ABSOLUTE_POS;

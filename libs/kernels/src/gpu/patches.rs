@@ -10,6 +10,7 @@ use super::buffer::{Buffer, vector_len};
 use super::columns::Wide;
 use super::depthwise::read_or_zero;
 use super::geometry::{Geometry, input_at, output_at, reader, source, tap_at};
+use super::parameters::join;
 use super::remainder::remainder;
 use crate::Window;
 use crate::window::ConvShape;
@@ -90,7 +91,7 @@ fn matrix(values: &Buffer, columns: usize) -> Burn<2> {
 
 fn joined(parts: impl Iterator<Item = Buffer>) -> Buffer {
     let mut parts: Vec<_> = parts.map(|part| part.clone().into_tensor([part.len()])).collect();
-    Buffer::read(if parts.len() == 1 { parts.remove(0) } else { Burn::cat(parts, 0) })
+    Buffer::read(if parts.len() == 1 { parts.remove(0) } else { join(parts) })
 }
 
 fn unfolded(x: &Buffer, shape: ConvShape, rows: Range<usize>) -> Burn<2> {
