@@ -11,6 +11,7 @@ mod labelling;
 mod labels;
 mod nifti;
 mod orientation;
+mod plane;
 mod region;
 mod regrid;
 pub mod resample;
@@ -23,6 +24,7 @@ pub use self::labelling::{IGNORED, Label, Labelling, MAX_LABELS, OUTSIDE};
 pub use self::labels::{LabelError, Labels};
 pub use self::nifti::{Geometry, NiftiError, Runs, Scan, join_pair, nifti_stem};
 pub use self::orientation::Orientation;
+pub use self::plane::{Plane, Slice};
 pub use self::region::{Connectivity, Region};
 pub use self::sparse::SparseMask;
 

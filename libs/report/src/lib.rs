@@ -22,7 +22,7 @@ pub use self::findings::{Evaluation, Findings, Role, Row, Run, ScoredCase, Train
 pub use self::history::{History, Point, Stretch, TakenStep};
 pub use self::html::STYLE;
 pub use self::overlays::{OVERLAYS_TITLE, overlays};
-pub use self::picture::{Picture, Plane, Stack, Volume};
+pub use self::picture::{Picture, Stack, Volume};
 pub use self::plots::{Curve, curves, series_class};
 pub use self::sheets::Sheet;
 pub use self::standings::Standings;

@@ -1,12 +1,10 @@
 //! One slice of a case, with each model's errors drawn on it.
 
-use std::fmt;
-
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
-use willis_imaging::{Grid, Orientation, Region, percentile};
+use willis_imaging::{Grid, Orientation, Plane, Region, Slice, percentile};
 
 /// The style classes of the voxels that are right, false or mislabelled, and missed.
 const KINDS: [&str; 3] = ["right", "false", "missed"];
@@ -26,38 +24,6 @@ pub struct Volume<'a> {
     pub predictions: &'a [(String, Vec<u16>)],
 }
 
-/// A way to cut a scan. The patient's left is on the left; the top is the front in an axial slice,
-/// and the head's top in the others.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[allow(missing_docs)]
-pub enum Plane {
-    #[default]
-    Axial,
-    Coronal,
-    Sagittal,
-}
-
-impl Plane {
-    /// All three.
-    pub const ALL: [Self; 3] = [Self::Axial, Self::Coronal, Self::Sagittal];
-
-    /// The canonical axes along its columns, along its rows, and across it.
-    fn axes(self) -> [usize; 3] {
-        match self {
-            Self::Axial => [0, 1, 2],
-            Self::Coronal => [0, 2, 1],
-            Self::Sagittal => [1, 2, 0],
-        }
-    }
-}
-
-impl fmt::Display for Plane {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(formatter)
-    }
-}
-
 /// A [`Volume`] in canonical order, ready to be cut anywhere.
 pub struct Stack {
     shape: [usize; 3],
@@ -67,7 +33,8 @@ pub struct Stack {
     masks: Vec<(String, Vec<u16>)>,
 }
 
-/// A slice of a [`Stack`].
+/// A slice of a [`Stack`]. The patient's left is on the left; the top is the front in an axial slice,
+/// and the head's top in the others.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Picture {
     /// Which case it is, and why it is shown.
@@ -103,12 +70,12 @@ impl Stack {
 
     /// How many a plane has.
     pub fn slices(&self, plane: Plane) -> usize {
-        self.shape[plane.axes()[2]]
+        plane.slice_count(self.shape)
     }
 
     /// The slice with the most true voxels, or without any the most predicted ones.
     pub fn busiest(&self, plane: Plane) -> usize {
-        let (slices, stride) = (self.slices(plane), self.strides()[plane.axes()[2]]);
+        let (slices, stride) = (self.slices(plane), plane.slice(self.shape, 1).voxel([0, 0]));
         let marked = |(_, mask): &(String, Vec<u16>)| {
             let mut counts = vec![0; slices];
             for (voxel, _) in mask.iter().enumerate().filter(|(_, own)| **own != 0) {
@@ -131,21 +98,16 @@ impl Stack {
         self.cut(plane, slice, window(some.copied()))
     }
 
-    fn strides(&self) -> [usize; 3] {
-        [1, self.shape[0], self.shape[0] * self.shape[1]]
-    }
-
     /// The voxel of each pixel. Canonical rows run to the front or up, and a picture's run downwards.
     fn voxels(&self, plane: Plane, slice: usize) -> Vec<usize> {
-        let [columns, rows, _] = plane.axes().map(|axis| self.shape[axis]);
-        let [along, up, across] = plane.axes().map(|axis| self.strides()[axis]);
-        let row = |row| (0..columns).map(move |column| slice * across + row * up + column * along);
+        let slice @ Slice { size: [rows, columns], .. } = plane.slice(self.shape, slice);
+        let row = |row| (0..columns).map(move |column| slice.voxel([row, column]));
         (0..rows).rev().flat_map(row).collect()
     }
 
     fn cut(&self, plane: Plane, slice: usize, [dark, bright]: [f64; 2]) -> Picture {
-        let ([columns, rows, _], voxels) =
-            (plane.axes().map(|axis| self.shape[axis]), self.voxels(plane, slice));
+        let ([rows, columns], voxels) =
+            (plane.slice(self.shape, slice).size, self.voxels(plane, slice));
         let grey = |&voxel: &usize| {
             (255.0 * (f64::from(self.image[voxel]) - dark) / (bright - dark)) as u8
         };
@@ -167,7 +129,7 @@ impl Stack {
             };
             (caption.clone(), [0, 1, 2].map(path))
         };
-        let [across, along, _] = plane.axes().map(|axis| self.spacing[axis]);
+        let [_, along, across] = plane.axes().map(|axis| self.spacing[axis]);
         Picture {
             caption: String::new(),
             plane,

@@ -7,7 +7,8 @@ use std::time::Instant;
 use maud::{Markup, Render, html};
 use serde::Serialize;
 use tonic::Status;
-use willis_report::{Picture, Plane, Stack};
+use willis_imaging::Plane;
+use willis_report::{Picture, Stack};
 use willis_store::Object;
 
 use super::Visit;
