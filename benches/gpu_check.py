@@ -152,6 +152,10 @@ def time_pytorch(mode: str, job: list[object], runner: Runner) -> Callable[[], A
 def waves(willis: Path, device: str, kernels: Path) -> list[dict[str, Step]]:
     """Steps by their names, in order of importance. Compiling takes minutes, so it comes last."""
     on, is_rehearsal = ["--device", device], device == "cpu"
+    # Most processors only emulate bf16, at a tenth of the speed.
+    eager, compiled = (
+        f"{own}-{'f32' if is_rehearsal else 'bf16'}" for own in ("eager", "compiled")
+    )
     first: dict[str, Step] = {}
     last: dict[str, Step] = {}
 
@@ -166,9 +170,9 @@ def waves(willis: Path, device: str, kernels: Path) -> list[dict[str, Step]]:
         job = ["--model", model, "--batch", batch, "--size", size, "--steps", count, *on]
         bench = [willis, "bench", "step", "--json", *job]
         first[f"{model} willis"] = partial(time_willis, bench, kernels / model)
-        first[f"{model} eager-bf16"] = partial(time_pytorch, "eager-bf16", job)
+        first[f"{model} {eager}"] = partial(time_pytorch, eager, job)
         if not is_rehearsal or model == "unet-2d":
-            last[f"{model} compiled-bf16"] = partial(time_pytorch, "compiled-bf16", job)
+            last[f"{model} {compiled}"] = partial(time_pytorch, compiled, job)
     gangs: dict[str, Step] = {
         f"two workers over {link}": partial(two_workers, willis, device, link)
         for link in ("ring", "NCCL")

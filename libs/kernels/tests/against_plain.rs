@@ -322,6 +322,11 @@ fn channels_that_fill_one_vector() {
 }
 
 #[test]
+fn wide_attention_whose_scores_a_gpu_makes_in_parts() {
+    check(|kernels| attention(kernels, [6, 120, 120, 1, 72], true));
+}
+
+#[test]
 fn a_map_of_one_pixel() {
     check_convolutions([2, 1, 1, 1], [8, 3], SAME);
 }

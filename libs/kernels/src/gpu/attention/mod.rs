@@ -15,13 +15,14 @@ use self::backward::{
 use self::forward::attention_forward;
 use self::scores::{HELD, Sizes};
 use super::buffer::{Buffer, Grid, differentiable};
+use super::channels::beside;
 use super::cores::{PIECE, THREADS};
 use crate::{Kernels, ScoreBias, plain};
 
 /// A warp keeps its tokens' features in registers.
 const MOST_FEATURES: usize = 64;
 /// Kernels index with 32 bits. Tests have few, so that they reach the limit.
-const MOST_SCORES: usize = if cfg!(feature = "wgpu") { 1 << 20 } else { 1 << 30 };
+const MOST_SCORES: usize = if cfg!(feature = "wgpu") { 1 << 16 } else { 1 << 30 };
 /// For the table's gradient, of which each cube makes a part.
 const ENOUGH_CUBES: usize = 1024;
 
@@ -146,5 +147,11 @@ fn by_products(inputs: [Burn<4>; 3], bias: ScoreBias) -> Burn<4> {
     if groups <= at_once {
         return plain::attention_by_products(Kernels::Gpu, inputs, bias);
     }
-    Burn::cat((0..groups).step_by(at_once).map(part).collect(), 0)
+    // Burn's own joining would forget the failure of any part but the last.
+    let parts =
+        (0..groups).step_by(at_once).map(|start| part(start).flatten::<1>(0, 3).unsqueeze());
+    parts
+        .reduce(|first, next| beside([first, next]))
+        .expect("there are groups")
+        .reshape(inputs[0].dims())
 }
