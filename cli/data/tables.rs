@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use willis_dataset::slices::Plane;
-use willis_dataset::{Dataset, Survey};
+use willis_dataset::{CaseSummary, Dataset, Survey};
 use willis_imaging::Label;
 
 use super::Checked;
@@ -34,7 +34,9 @@ pub type Histograms = BTreeMap<Plane, Vec<usize>>;
 
 pub fn component_histograms(cases: &[Checked]) -> Histograms {
     Plane::ALL
-        .map(|plane| (plane, plane.histogram(cases.iter().map(|(_, own)| &own.0.summary))))
+        .map(|plane| {
+            (plane, CaseSummary::histogram(plane, cases.iter().map(|(_, own)| &own.0.summary)))
+        })
         .into()
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use willis_dataset::CaseSummary;
 use willis_dataset::slices::Plane;
 use willis_report::{Evaluation, Findings, Role, Row, Run, ScoredCase, TrainedModel, Trial};
 use willis_scoring::Scores;
@@ -68,7 +69,10 @@ pub(crate) async fn gather(
         split: study.describe_split(),
         labels: study.scored_labels.clone(),
         connectivity: report.connectivity,
-        slice_components: Plane::Axial.histogram(surveys.values().map(|own| &own.summary)),
+        slice_components: CaseSummary::histogram(
+            Plane::Axial,
+            surveys.values().map(|own| &own.summary),
+        ),
         models: study.models.iter().map(|model| trained(model, report)).collect(),
         evaluations,
     })

@@ -41,13 +41,11 @@ impl CaseSummary {
     pub fn note(&self, mask_address: &str) -> Option<Problem> {
         self.read_as_one.map(|value| Problem::read_as_one(mask_address, value))
     }
-}
 
-impl Plane {
     /// Entry `k` is the number of these cases' slices whose mask has `k` separate pieces.
-    pub fn histogram<'a>(self, cases: impl IntoIterator<Item = &'a CaseSummary>) -> Vec<usize> {
+    pub fn histogram<'a>(plane: Plane, cases: impl IntoIterator<Item = &'a Self>) -> Vec<usize> {
         let mut counts = vec![0];
-        for &components in cases.into_iter().flat_map(|case| &case.components[&self]) {
+        for &components in cases.into_iter().flat_map(|case| &case.components[&plane]) {
             counts.resize(counts.len().max(components + 1), 0);
             counts[components] += 1;
         }
