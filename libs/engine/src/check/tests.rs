@@ -19,31 +19,45 @@ fn every_operation_matches_the_cpu() {
     assert_within(Compute::vulkan().check_operations(Precision::Bf16), |own| own.tolerance / 8.0);
 }
 
-fn check_architectures(axes: usize, batch: usize) {
-    for &architecture in Architecture::ALL.iter().filter(|own| own.traits().axes == axes) {
-        let mut settings = Settings { batch, ..narrow(architecture).unwrap() };
-        if architecture == Architecture::Unet3d {
-            settings.size = vec![8, 16, 32];
-        }
-        let trial = Trial::new(settings, Compute::cpu().kernels).unwrap();
-        let (exact, is_replayed) =
-            trial.compare(&Compute::vulkan(), Precision::F32, usize::MAX).unwrap();
-        assert_within([exact], |_| 5e-3);
-        assert!(is_replayed, "{architecture}");
-        let (halved, _) = trial.compare(&Compute::vulkan(), Precision::Bf16, batch).unwrap();
-        assert_within([halved], |own| own.tolerance);
+/// Of one volume, and where possible a small one, since the device is slow.
+fn trial(architecture: Architecture) -> Trial {
+    let mut settings = narrow(architecture).unwrap();
+    if architecture.traits().axes == 3 {
+        settings.batch = 1;
+    }
+    if architecture == Architecture::Unet3d {
+        settings.size = vec![8, 16, 32];
+    }
+    Trial::new(settings, Compute::cpu().kernels).unwrap()
+}
+
+fn check_replayed_and_in_16_bits(architecture: Architecture) {
+    let (trial, device) = (trial(architecture), Compute::vulkan());
+    let (exact, is_replayed) = trial.compare(&device, Precision::F32, usize::MAX).unwrap();
+    assert_within([exact], |_| 5e-3);
+    assert!(is_replayed, "{architecture}");
+    let (halved, _) = trial.compare(&device, Precision::Bf16, trial.settings.batch).unwrap();
+    assert_within([halved], |own| own.tolerance);
+}
+
+#[test]
+fn every_architecture_matches_the_cpu() {
+    for &architecture in Architecture::ALL.iter() {
+        let trial = trial(architecture);
+        let found = trial.compare(&Compute::vulkan(), Precision::F32, trial.settings.batch);
+        assert_within([found.unwrap().0], |_| 5e-3);
     }
 }
 
 #[test]
-fn every_2d_architecture_matches_the_cpu_when_replayed_and_in_16_bits() {
-    check_architectures(2, BATCH);
+fn a_unet_matches_the_cpu_when_replayed_and_in_16_bits() {
+    check_replayed_and_in_16_bits(Architecture::Unet3d);
 }
 
 #[test]
-fn every_3d_architecture_matches_the_cpu_when_replayed_and_in_16_bits() {
-    // One volume, and where possible a small one, since the device is slow.
-    check_architectures(3, 1);
+#[ignore = "takes half an hour; run .ci/gpu-kernels CACHE --include-ignored"]
+fn every_architecture_matches_the_cpu_when_replayed_and_in_16_bits() {
+    Architecture::ALL.iter().copied().for_each(check_replayed_and_in_16_bits);
 }
 
 /// New weights, samples and dropout in each step, then other slots, then a share in pieces.
