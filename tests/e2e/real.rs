@@ -54,7 +54,7 @@ fn nnunets_predictions_score_as_nnunet_scored_them() {
 #[ignore = "needs WILLIS_SHARED"]
 fn hippocampus_is_learnt_on_nnunets_fold() {
     let lab = lab();
-    lab.study_of(HIPPOCAMPUS, "run = [0]", "size = [64, 64]\nbatch = 24\nsteps = 600");
+    lab.study_of(HIPPOCAMPUS, "run = [0]", "width = 8\nsize = [64, 64]\nbatch = 24\nsteps = 600");
     let run = lab.train("store", 2);
     let splits = std::fs::read(lab.path("shared/nnunet-run/splits_final.json")).unwrap();
     let validated: Vec<_> = run["cases"].as_object().unwrap().keys().collect();
