@@ -24,6 +24,7 @@ use pulp::Arch;
 
 pub use self::check::{BF16_BITS, Difference, check_operations};
 pub use self::cpu::extension::{Values, tap};
+pub use self::cpu::peak::peak_gflops;
 pub use self::dropout::{DeviceKey, Dropout};
 #[cfg(feature = "cuda")]
 pub use self::gpu::cuda::{configure_cuda, with_address};
@@ -95,17 +96,6 @@ macro_rules! implementation {
             Kernels::Cpu(arch) => cpu::operations::$name(arch, $($argument),*),
             #[cfg(feature = "gpu")]
             Kernels::Gpu => gpu::$name($($argument),*),
-        }
-    };
-}
-
-/// For an operation that only GPUs have a tuned form of.
-macro_rules! plain_unless_gpu {
-    ($kernels:expr, $name:ident($($argument:expr),*)) => {
-        match $kernels {
-            #[cfg(feature = "gpu")]
-            Kernels::Gpu => gpu::$name($($argument),*),
-            _ => plain::$name($($argument),*),
         }
     };
 }
@@ -224,20 +214,20 @@ impl Kernels {
 
     /// Over each sample's pixels, as a map of one pixel in 32 bits.
     pub fn channel_means(self, x: Map) -> Map {
-        plain_unless_gpu!(self, channel_means(x))
+        implementation!(self, channel_means(x))
     }
 
     /// Multiplies by a map of one pixel, for each sample or for all.
     pub fn scale_channels(self, x: Map, factors: Map) -> Map {
         let [samples, .., channels] = x.dims();
         assert!([1, samples].iter().any(|&count| factors.dims() == [count, 1, 1, 1, channels]));
-        plain_unless_gpu!(self, scale_channels(x, factors))
+        implementation!(self, scale_channels(x, factors))
     }
 
     /// The channels of the first map, then those of the second.
     pub fn beside(self, maps: [Map; 2]) -> Map {
         assert_eq!(maps[0].dims()[..4], maps[1].dims()[..4]);
-        plain_unless_gpu!(self, beside(maps))
+        implementation!(self, beside(maps))
     }
 
     /// Zeroes a share of the values, and scales up the rest.
@@ -279,12 +269,16 @@ impl Kernels {
     /// Cuts parts of these lengths from the start of a buffer that is outside the graph.
     pub fn split(self, flat: Tensor<1>, lens: &[usize]) -> Vec<Tensor<1>> {
         assert!(lens.iter().sum::<usize>() <= flat.dims()[0]);
-        plain_unless_gpu!(self, split(flat, lens))
+        match self {
+            #[cfg(feature = "gpu")]
+            Self::Gpu => gpu::split(flat, lens),
+            _ => plain::split(flat, lens),
+        }
     }
 
     /// The reverse of [`Self::split`].
     pub fn join(self, parts: Vec<Tensor<1>>) -> Tensor<1> {
-        plain_unless_gpu!(self, join(parts))
+        implementation!(self, join(parts))
     }
 
     /// One optimiser step on flat buffers. `moments` has [`Rule::moments`] buffers. Returns the

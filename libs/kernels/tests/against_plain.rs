@@ -251,6 +251,19 @@ proptest! {
         check(|kernels| attention(kernels, [2 * groups, tokens[0], tokens[0], heads, c], true));
     }
 
+    // A GPU's forms of these are in the self-check.
+    #[test]
+    #[cfg(not(feature = "wgpu"))]
+    fn averaging_scaling_and_joining_channels(samples in 1usize..4, side in 1usize..50, c in [channels(), channels()]) {
+        let map = |name, channels| random(name, [samples, 1, side, side + 1, channels]);
+        check(|kernels| differentiate([map("x", c[0])], |[x]| kernels.channel_means(x)));
+        check(|kernels| differentiate([map("x", c[0]), map("y", c[1])], |maps| kernels.beside(maps)));
+        for count in [1, samples] {
+            let inputs = || [map("x", c[0]), random("factors", [count, 1, 1, 1, c[0]])];
+            check(|kernels| differentiate(inputs(), |[x, factors]| kernels.scale_channels(x, factors)));
+        }
+    }
+
     #[test]
     fn moving_and_choosing_pixels(from in [1usize..4, 1usize..9, 1usize..9], run in 1usize..9, c in channels()) {
         let to = [2, 3, 4 * run];
@@ -272,6 +285,7 @@ fn inputs_large_enough_for_several_passes_blocks_and_splits() {
     check_convolutions([1, 1, 29, 30], [224, 96], SAME);
     check_convolutions([3, 1, 61, 47], [16, 32], SAME);
     check(|kernels| attention(kernels, [1, 100, 2100, 2, 8], false));
+    check(|kernels| attention(kernels, [2, 450, 450, 1, 40], true));
     check(|kernels| attention(kernels, [2, 343, 343, 2, 4], true));
 }
 

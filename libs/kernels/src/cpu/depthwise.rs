@@ -1,14 +1,22 @@
 //! Depthwise convolution, with vectors over channels. Weights are (tap, channel).
 
+#![expect(clippy::needless_range_loop, reason = "one index picks a vector in many arrays")]
+
 use std::ops::Range;
 
 use pulp::Simd;
 use rayon::prelude::*;
 
 use super::gather::Gather;
-use super::lanes::{for_vectors, task_len};
+use super::lanes::{Place, for_stretches, task_len};
+use super::tile::pieces;
 use super::{Uninitialised, total, vectorised};
 use crate::window::{ConvShape, Direction};
+
+/// The pixels, or for the weights' gradient the taps, whose sums stay in registers.
+const ROWS: usize = 3;
+/// The pixels that stay in the L1 cache while the taps of the weights' gradient pass over them.
+const PASS_PIXELS: usize = 16;
 
 /// The pixels of each task.
 fn blocks(gather: &Gather) -> impl IndexedParallelIterator<Item = Range<usize>> {
@@ -19,16 +27,47 @@ fn blocks(gather: &Gather) -> impl IndexedParallelIterator<Item = Range<usize>> 
         .map(move |block| block * len..pixels.min((block + 1) * len))
 }
 
-/// The source channels that each pixel of a block reads, by tap and then pixel.
+/// Writes to each of `sums` its start, plus the products of its own rows with rows that all share.
+///
+/// # Safety
+/// Every pointer is to `len` values, and `places` are of such rows.
 #[inline(always)]
-fn neighbours<'a>(gather: &Gather, maps: [&'a [f32]; 2], pixels: Range<usize>) -> Vec<&'a [f32]> {
-    let mut table = Vec::new();
-    gather.source_table(maps, &gather.taps, pixels.clone(), pixels.len(), &mut table);
-    // SAFETY: every pointer of the table is to that many values of one of the two maps.
-    table
-        .into_iter()
-        .map(|start| unsafe { std::slice::from_raw_parts(start, gather.source.channels) })
-        .collect()
+unsafe fn add_products<S: Simd, const VECTORS: usize>(
+    simd: S,
+    places: [Place<S>; VECTORS],
+    [starts, sums]: [[*mut f32; ROWS]; 2],
+    len: usize,
+    terms: impl Iterator<Item = ([*const f32; ROWS], *const f32)>,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut tile = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
+        for r in 0..ROWS {
+            for v in 0..VECTORS {
+                tile[r][v] = places[v].read(starts[r], len);
+            }
+        }
+        for (own, shared) in terms {
+            for v in 0..VECTORS {
+                let factor = places[v].read(shared, len);
+                for r in 0..ROWS {
+                    tile[r][v] =
+                        simd.mul_add_e_f32s(places[v].read(own[r], len), factor, tile[r][v]);
+                }
+            }
+        }
+        for r in 0..ROWS {
+            for v in 0..VECTORS {
+                places[v].write(std::slice::from_raw_parts_mut(sums[r].cast(), len), tile[r][v]);
+            }
+        }
+    }
+}
+
+/// `ROWS` indices from `first` on. Beyond `count`, the last one is repeated, with the same result.
+#[inline(always)]
+fn rows(first: usize, count: usize) -> [usize; ROWS] {
+    std::array::from_fn(|row| (first + row).min(count - 1))
 }
 
 pub fn convolve<S: Simd>(
@@ -40,6 +79,7 @@ pub fn convolve<S: Simd>(
     bias: &[f32],
 ) -> Vec<f32> {
     let channels = shape.input.channels;
+    assert_eq!(bias.len(), channels);
     let result = Uninitialised::new(shape.target_dims(direction).iter().product());
     let zeros = vec![0.0; channels];
     for gather in Gather::all(shape, direction) {
@@ -50,27 +90,29 @@ pub fn convolve<S: Simd>(
                 simd,
                 #[inline(always)]
                 || {
-                    let (mut targets, mut sums) = (Vec::new(), vec![0.0; channels]);
+                    let (mut targets, mut table) = (Vec::new(), Vec::new());
+                    let row_len = pixels.len().next_multiple_of(ROWS);
                     gather.target_indices(pixels.clone(), &mut targets);
-                    let neighbours = neighbours(&gather, [source, &zeros], pixels.clone());
-                    for (pixel, &target) in targets.iter().enumerate() {
-                        for_vectors(
-                            simd,
-                            channels,
-                            #[inline(always)]
-                            |at| {
-                                let mut sum = at.load(bias);
-                                for (tap, weights) in weights.iter().enumerate() {
-                                    let values = at.load(neighbours[tap * pixels.len() + pixel]);
-                                    sum = simd.mul_add_e_f32s(values, at.load(weights), sum);
-                                }
-                                at.store(&mut sums, sum);
-                            },
-                        );
-                        // SAFETY: the pixel lies in the result, and no other task has it.
-                        unsafe {
-                            result.at(target).copy_from_nonoverlapping(sums.as_ptr(), channels)
-                        };
+                    gather.source_table(
+                        [source, &zeros],
+                        &gather.taps,
+                        pixels,
+                        row_len,
+                        &mut table,
+                    );
+                    // Rows beyond the last pixel go here.
+                    let mut spare = zeros.clone();
+                    for (tile, targets) in targets.chunks(ROWS).enumerate() {
+                        let mut sums = [spare.as_mut_ptr(); ROWS];
+                        sums.iter_mut().zip(targets).for_each(|(sum, &own)| *sum = result.at(own));
+                        let sums = [[bias.as_ptr().cast_mut(); ROWS], sums];
+                        for_stretches!(simd, channels, |places| {
+                            let terms = weights.iter().enumerate().map(|(tap, weights)| {
+                                (table[tap * row_len..].as_chunks().0[tile], weights.as_ptr())
+                            });
+                            // SAFETY: each row is a pixel's or a tap's channels, and no other task has these pixels.
+                            unsafe { add_products(simd, places, sums, channels, terms) }
+                        });
                     }
                 },
             );
@@ -84,22 +126,30 @@ pub fn weight_gradient<S: Simd>(simd: S, shape: &ConvShape, x: &[f32], dy: &[f32
     let (gather, channels) = (Gather::forward(shape), shape.input.channels);
     let zeros = vec![0.0; channels];
     let of_block = |pixels: Range<usize>| {
-        let mut sums = vec![0.0; shape.taps() * channels];
+        let (mut sums, mut table) = (vec![0.0; shape.taps() * channels], Vec::new());
         vectorised(
             simd,
             #[inline(always)]
             || {
-                let neighbours = neighbours(&gather, [x, &zeros], pixels.clone());
-                let dy = &dy[pixels.start * channels..pixels.end * channels];
-                for (pixel, dy) in dy.chunks_exact(channels).enumerate() {
-                    for (tap, sums) in sums.chunks_exact_mut(channels).enumerate() {
-                        let x = neighbours[tap * pixels.len() + pixel];
-                        for_vectors(
-                            simd,
-                            channels,
-                            #[inline(always)]
-                            |at| at.add_product(sums, at.load(x), at.load(dy)),
-                        );
+                let (count, dy) = (pixels.len(), &dy[pixels.start * channels..]);
+                gather.source_table([x, &zeros], &gather.taps, pixels, count, &mut table);
+                for part in pieces(count, PASS_PIXELS) {
+                    let dy = &dy[part.start * channels..part.end * channels];
+                    for first in (0..shape.taps()).step_by(ROWS) {
+                        let taps = rows(first, shape.taps());
+                        let start = sums.as_mut_ptr();
+                        let sums = [taps.map(|tap| start.wrapping_add(tap * channels)); 2];
+                        let table = taps.map(|tap| &table[tap * count..][part.clone()]);
+                        for_stretches!(simd, channels, |places| {
+                            let terms = (0..part.len()).map(|pixel| {
+                                (
+                                    table.map(|own| own[pixel]),
+                                    dy.as_ptr().wrapping_add(pixel * channels),
+                                )
+                            });
+                            // SAFETY: each row is a pixel's or a tap's channels.
+                            unsafe { add_products(simd, places, sums, channels, terms) }
+                        });
                     }
                 }
             },

@@ -1,5 +1,7 @@
 //! Vector loops over rows of any length.
 
+use std::mem::MaybeUninit;
+
 use pulp::{Simd, bytemuck};
 
 /// Where a vector lies in a row. The last one may be partial: it reads zeros beyond the end, and
@@ -12,6 +14,27 @@ pub struct Place<S> {
 }
 
 impl<S: Simd> Place<S> {
+    /// That of the vector with this index, which the row fills.
+    #[inline(always)]
+    pub fn whole(simd: S, index: usize) -> Self {
+        Self { simd, start: index * S::F32_LANES, whole: true }
+    }
+
+    /// As [`Self::load`], without a check.
+    ///
+    /// # Safety
+    /// `row` is to `len` values, and this place is one of such a row.
+    #[inline(always)]
+    pub unsafe fn read(self, row: *const f32, len: usize) -> S::f32s {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.whole {
+                true => row.add(self.start).cast::<S::f32s>().read_unaligned(),
+                false => self.load(std::slice::from_raw_parts(row, len)),
+            }
+        }
+    }
+
     #[inline(always)]
     pub fn load(self, row: &[f32]) -> S::f32s {
         match self.whole {
@@ -30,6 +53,13 @@ impl<S: Simd> Place<S> {
             }
             false => self.simd.partial_store_f32s(&mut row[self.start..], vector),
         }
+    }
+
+    /// As [`Self::store`], into fresh memory.
+    #[inline(always)]
+    pub fn write(self, row: &mut [MaybeUninit<f32>], vector: S::f32s) {
+        let len = if self.whole { S::F32_LANES } else { row.len() - self.start };
+        row[self.start..][..len].write_copy_of_slice(&bytemuck::cast_slice(&[vector])[..len]);
     }
 
     /// `row += a * b`.
@@ -52,14 +82,48 @@ impl<S: Simd> Place<S> {
 
 /// Visits each vector of rows that are exactly `len` long.
 #[inline(always)]
-pub fn for_vectors<S: Simd>(simd: S, len: usize, mut visit: impl FnMut(Place<S>)) {
-    for index in 0..len / S::F32_LANES {
-        visit(Place { simd, start: index * S::F32_LANES, whole: true });
+pub fn for_vectors<S: Simd>(simd: S, len: usize, visit: impl FnMut(Place<S>)) {
+    for_vectors_from(simd, 0, len, visit);
+}
+
+#[inline(always)]
+pub fn for_vectors_from<S: Simd>(
+    simd: S,
+    first: usize,
+    len: usize,
+    mut visit: impl FnMut(Place<S>),
+) {
+    for index in first..len / S::F32_LANES {
+        visit(Place::whole(simd, index));
     }
     if !len.is_multiple_of(S::F32_LANES) {
         visit(Place { simd, start: len - len % S::F32_LANES, whole: false });
     }
 }
+
+/// Runs `$body` with `$places` bound to each four neighbouring vectors of rows that are exactly
+/// `$len` long, and then to each of the others alone.
+macro_rules! for_stretches {
+    ($simd:expr, $len:expr, |$places:ident| $body:expr) => {{
+        let wide = $len / (4 * S::F32_LANES);
+        for stretch in 0..wide {
+            let at = |v: usize| $crate::cpu::lanes::Place::whole($simd, 4 * stretch + v);
+            let $places = [at(0), at(1), at(2), at(3)];
+            $body
+        }
+        $crate::cpu::lanes::for_vectors_from(
+            $simd,
+            4 * wide,
+            $len,
+            #[inline(always)]
+            |at| {
+                let $places = [at];
+                $body
+            },
+        );
+    }};
+}
+pub(super) use for_stretches;
 
 /// The sum of the products of the pairs that `factors` gives for each vector.
 #[inline(always)]

@@ -1,11 +1,13 @@
 //! Normalising the channels of each pixel. A pixel stays in cache, so the backward pass finds its
 //! statistics again instead of keeping them.
 
+use std::mem::MaybeUninit;
+
 use pulp::Simd;
 use rayon::prelude::*;
 
 use super::lanes::{for_vectors, sum, sum_of_products, task_len};
-use super::{total, vectorised};
+use super::{total, vectorised, written};
 
 /// The mean and the inverse deviation, in every lane.
 #[inline(always)]
@@ -28,8 +30,8 @@ pub fn forward<S: Simd>(
     shift: &[f32],
     epsilon: f32,
 ) -> Vec<f32> {
-    let (len, mut y) = (scale.len(), vec![0.0; x.len()]);
-    x.par_chunks(task_len(len)).zip(y.par_chunks_mut(task_len(len))).for_each(|(x, y)| {
+    let len = scale.len();
+    let task = |(x, y): (&[f32], &mut [MaybeUninit<f32>])| {
         vectorised(
             simd,
             #[inline(always)]
@@ -42,7 +44,7 @@ pub fn forward<S: Simd>(
                         #[inline(always)]
                         |at| {
                             let standard = simd.mul_f32s(simd.sub_f32s(at.load(x), mean), inverse);
-                            at.store(
+                            at.write(
                                 y,
                                 simd.mul_add_e_f32s(standard, at.load(scale), at.load(shift)),
                             );
@@ -51,8 +53,13 @@ pub fn forward<S: Simd>(
                 }
             },
         );
-    });
-    y
+    };
+    assert!(x.len().is_multiple_of(len));
+    let fill = |y: &mut [_]| {
+        x.par_chunks(task_len(len)).zip(y.par_chunks_mut(task_len(len))).for_each(task);
+    };
+    // SAFETY: the tasks cover every pixel.
+    unsafe { written(x.len(), fill) }
 }
 
 /// Turns `gradient` from the output's into the input's. Returns those of scale and shift.

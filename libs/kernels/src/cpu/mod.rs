@@ -8,6 +8,7 @@
 
 mod activation;
 mod attention;
+mod channels;
 mod conv;
 mod deformable;
 mod depthwise;
@@ -18,11 +19,17 @@ mod layer_norm;
 mod norm;
 pub(crate) mod operations;
 mod optimiser;
+pub(crate) mod peak;
 mod pixels;
 mod softmax;
 mod strips;
+mod tile;
+
+use std::mem::MaybeUninit;
+use std::ops::Deref;
 
 use pulp::{Arch, Simd};
+use rayon::prelude::*;
 
 /// Compiles `work` with these vector instructions. That reaches only what is inlined into it, so
 /// the closure and all that it calls in a hot loop are `#[inline(always)]`. The `FnOnce` bound
@@ -39,7 +46,32 @@ fn vectorised_for(arch: Arch, work: impl FnOnce()) {
     arch.dispatch(work);
 }
 
-/// Memory that tasks fill in parallel without clearing it first, which would cost a pass.
+/// So many values, without a pass to clear them first.
+///
+/// # Safety
+/// `fill` writes all of them.
+unsafe fn written<T>(len: usize, fill: impl FnOnce(&mut [MaybeUninit<T>])) -> Vec<T> {
+    let mut values = Vec::with_capacity(len);
+    fill(&mut values.spare_capacity_mut()[..len]);
+    // SAFETY: the caller's promise.
+    unsafe { values.set_len(len) };
+    values
+}
+
+/// One part after another.
+fn joined(parts: &[impl Deref<Target = [f32]> + Sync]) -> Vec<f32> {
+    let fill = |mut rest: &mut [MaybeUninit<f32>]| {
+        let places: Option<Vec<_>> =
+            parts.iter().map(|part| rest.split_off_mut(..part.len())).collect();
+        places.expect("the lengths add up").into_par_iter().zip(parts).for_each(|(place, part)| {
+            place.write_copy_of_slice(part);
+        });
+    };
+    // SAFETY: the parts fill the buffer.
+    unsafe { written(parts.iter().map(|part| part.len()).sum(), fill) }
+}
+
+/// As [`written`], for tasks whose parts are interleaved.
 struct Uninitialised {
     buffer: Vec<f32>,
     start: *mut f32,

@@ -7,6 +7,7 @@ use pulp::Arch;
 use rayon::prelude::*;
 
 use super::strips::Strips;
+use super::written;
 use crate::NORM_EPSILON;
 
 /// Of each channel of one group of samples.
@@ -61,22 +62,22 @@ pub struct Layer<'a> {
 impl Layer<'_> {
     pub fn forward(&self, x: &[f32]) -> Vec<f32> {
         let strips = Strips::new(self.arch, self.scale.len());
-        let mut y = Vec::with_capacity(x.len());
-        let outputs = y.spare_capacity_mut()[..x.len()].par_chunks_mut(self.group_len);
-        x.par_chunks(self.group_len).zip(outputs).zip_eq(self.statistics).for_each(
-            |((x, y), statistics)| {
-                let map = self.map(&strips, statistics);
-                strips.for_each(
-                    x,
-                    y,
-                    #[inline(always)]
-                    |x, y| map.apply(x, y),
-                );
-            },
-        );
-        // SAFETY: the groups cover the buffer, and each wrote all of its part.
-        unsafe { y.set_len(x.len()) };
-        y
+        let fill = |y: &mut [MaybeUninit<f32>]| {
+            x.par_chunks(self.group_len)
+                .zip(y.par_chunks_mut(self.group_len))
+                .zip_eq(self.statistics)
+                .for_each(|((x, y), statistics)| {
+                    let map = self.map(&strips, statistics);
+                    strips.for_each(
+                        x,
+                        y,
+                        #[inline(always)]
+                        |x, y| map.apply(x, y),
+                    );
+                })
+        };
+        // SAFETY: the groups cover the buffer, and each writes all of its part.
+        unsafe { written(x.len(), fill) }
     }
 
     /// Turns `gradient` from the output's into the input's. Returns those of scale and shift.

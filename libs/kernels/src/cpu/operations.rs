@@ -3,10 +3,11 @@
 use burn::tensor::Tensor;
 use pulp::Arch;
 
+use super::channels::Part;
 use super::extension::{Values, constant, differentiable};
 use super::{
-    activation, attention, conv, deformable, depthwise, layer_norm, norm, optimiser, pixels,
-    softmax, strips, with_simd,
+    activation, attention, channels, conv, deformable, depthwise, layer_norm, norm, optimiser,
+    pixels, softmax, strips, with_simd,
 };
 use crate::window::{ConvShape, Direction};
 use crate::{Activation, Map, Moments, Rearrangement, ScoreBias, Update};
@@ -182,12 +183,12 @@ pub fn layer_norm(arch: Arch, x: Map, [scale, shift]: [Tensor<1>; 2], epsilon: f
 pub fn activate(arch: Arch, x: Map, function: Activation) -> Map {
     let dims = x.dims();
     differentiable([x.into_dispatch()], dims, move |[x]| {
-        let y = Values::from(activation::forward(arch, function, &x));
+        let y = Values::from(with_simd!(arch, |simd| activation::forward(simd, function, &x)));
         // A ReLU's output tells its slope too, and the next layer keeps that anyway.
         let kept = if function == Activation::Relu { y.clone() } else { x };
         (y, move |dy: Values, _| {
             let mut gradient = dy.into_vec();
-            activation::backward(arch, function, &kept, &mut gradient);
+            with_simd!(arch, |simd| activation::backward(simd, function, &kept, &mut gradient));
             [Some(gradient)]
         })
     })
@@ -221,14 +222,12 @@ pub fn attention(
         [queries.into_dispatch(), keys.into_dispatch(), values.into_dispatch(), table],
         dims,
         move |inputs| {
-            let y = with_simd!(arch, |simd| layer
-                .forward(simd, inputs.each_ref().map(|input| &**input)));
-            (y.into(), move |dy: Values, _| {
-                with_simd!(arch, |simd| layer.backward(
-                    simd,
-                    inputs.each_ref().map(|input| &**input),
-                    &dy
-                ))
+            let slices = inputs.each_ref().map(|input| &**input);
+            let [y, divisors] = with_simd!(arch, |simd| layer.forward(simd, slices));
+            let y = Values::from(y);
+            (y.clone(), move |dy: Values, _| {
+                let slices = inputs.each_ref().map(|input| &**input);
+                with_simd!(arch, |simd| layer.backward(simd, slices, [&y, &divisors], &dy))
             })
         },
     )
@@ -255,6 +254,48 @@ pub fn max_of_runs(arch: Arch, x: Map, run: usize) -> Map {
             })
         },
     )
+}
+
+pub fn channel_means(arch: Arch, x: Map) -> Map {
+    let dims @ [samples, .., channels] = x.dims();
+    let sample_len = dims[1..].iter().product();
+    differentiable([x.into_dispatch()], [samples, 1, 1, 1, channels], move |[x]| {
+        (channels::means(arch, &x, sample_len, channels).into(), move |dy: Values, _| {
+            [Some(channels::spread(&dy, sample_len, channels))]
+        })
+    })
+}
+
+pub fn scale_channels(arch: Arch, x: Map, factors: Map) -> Map {
+    let dims @ [.., channels] = x.dims();
+    let part_len = dims.iter().product::<usize>() / factors.dims()[0];
+    differentiable([x.into_dispatch(), factors.into_dispatch()], dims, move |[x, factors]| {
+        (channels::scale(arch, &x, &factors, channels).into(), move |dy: Values, _| {
+            let dfactors = channels::products(arch, [&x, &dy], part_len, channels);
+            drop(x);
+            [channels::scale(arch, &dy, &factors, channels), dfactors].map(Some)
+        })
+    })
+}
+
+pub fn beside(_: Arch, maps: [Map; 2]) -> Map {
+    let (mut dims, counts) = (maps[0].dims(), maps.each_ref().map(|map| map.dims()[4]));
+    dims[4] = counts[0] + counts[1];
+    differentiable(maps.map(Map::into_dispatch), dims, move |maps| {
+        let whole =
+            |i: usize| Part { map: &maps[i], channels: counts[i], first: 0, count: counts[i] };
+        (channels::side_by_side(&[0, 1].map(whole)).into(), move |dy: Values, wanted: [bool; 2]| {
+            [0, 1].map(|i| {
+                let part =
+                    Part { map: &dy, channels: dims[4], first: i * counts[0], count: counts[i] };
+                wanted[i].then(|| channels::side_by_side(&[part]))
+            })
+        })
+    })
+}
+
+pub fn join(_: Arch, parts: Vec<Tensor<1>>) -> Tensor<1> {
+    constant(super::joined(&Vec::from_iter(parts.into_iter().map(Values::read))))
 }
 
 pub fn update(

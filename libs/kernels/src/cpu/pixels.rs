@@ -1,19 +1,20 @@
 //! Operations that move or choose whole pixels.
 
+use std::mem::MaybeUninit;
+
 use pulp::Arch;
 use rayon::prelude::*;
 
 use super::lanes::task_len;
-use super::vectorised_for;
+use super::{vectorised_for, written};
 use crate::Rearrangement;
 
 pub fn rearrange(plan: &Rearrangement, x: &[f32], channels: usize) -> Vec<f32> {
     let (old_len, new_len) =
         (plan.from.iter().product::<usize>() * channels, plan.sources.len() * channels);
     let (zeros, len) = (vec![0.0; channels], x.len() / old_len * new_len);
-    let mut y = Vec::with_capacity(len);
-    x.par_chunks(old_len).zip_eq(y.spare_capacity_mut()[..len].par_chunks_mut(new_len)).for_each(
-        |(x, y)| {
+    let fill = |y: &mut [MaybeUninit<f32>]| {
+        x.par_chunks(old_len).zip_eq(y.par_chunks_mut(new_len)).for_each(|(x, y)| {
             let pixels = y
                 .par_chunks_mut(channels)
                 .zip_eq(&*plan.sources)
@@ -23,11 +24,10 @@ pub fn rearrange(plan: &Rearrangement, x: &[f32], channels: usize) -> Vec<f32> {
                     x[source as usize * channels..].get(..channels).unwrap_or(&zeros),
                 );
             });
-        },
-    );
-    // SAFETY: every pixel was just written.
-    unsafe { y.set_len(len) };
-    y
+        })
+    };
+    // SAFETY: `fill` writes every pixel.
+    unsafe { written(len, fill) }
 }
 
 /// The adjoint of [`rearrange`]. A pixel may be copied many times, so a sample is one task.

@@ -8,7 +8,7 @@ use super::lanes::{for_vectors, sum, sum_of_products, task_len};
 use super::vectorised;
 
 #[inline(always)]
-pub fn forward_row<S: Simd>(simd: S, row: &mut [f32]) {
+fn forward_row<S: Simd>(simd: S, row: &mut [f32]) {
     let (vectors, rest) = S::as_simd_f32s(row);
     let mut largest = simd.splat_f32s(f32::NEG_INFINITY);
     for &vector in vectors {
@@ -16,9 +16,15 @@ pub fn forward_row<S: Simd>(simd: S, row: &mut [f32]) {
     }
     let largest =
         rest.iter().fold(simd.reduce_max_f32s(largest), |largest, &value| largest.max(value));
-    for value in row.iter_mut() {
-        *value = exp_of_negative(*value - largest);
-    }
+    for_vectors(
+        simd,
+        row.len(),
+        #[inline(always)]
+        |at| {
+            let below = simd.sub_f32s(at.load(row), simd.splat_f32s(largest));
+            at.store(row, exp_of_negative(simd, below));
+        },
+    );
     let inverse = simd.splat_f32s(sum(simd, row).recip());
     for_vectors(
         simd,
@@ -30,7 +36,7 @@ pub fn forward_row<S: Simd>(simd: S, row: &mut [f32]) {
 
 /// Turns `gradient` from that of the softmax `y` into that of its input.
 #[inline(always)]
-pub fn backward_row<S: Simd>(simd: S, y: &[f32], gradient: &mut [f32]) {
+fn backward_row<S: Simd>(simd: S, y: &[f32], gradient: &mut [f32]) {
     let mean = simd.splat_f32s(sum_of_products(
         simd,
         y.len(),

@@ -6,7 +6,6 @@
 
 mod pack;
 mod product;
-mod tile;
 mod weight_gradient;
 mod winograd;
 

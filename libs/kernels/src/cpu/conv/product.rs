@@ -7,8 +7,8 @@ use pulp::bytemuck::{self, Zeroable};
 use rayon::prelude::*;
 
 use super::pack::pack;
-use super::tile::{Tile, copy_short, multiply_add, with_tile};
 use crate::cpu::gather::Gather;
+use crate::cpu::tile::{Tile, copy_short, multiply_add, with_tile};
 use crate::cpu::{Uninitialised, vectorised};
 use crate::window::{ConvShape, Direction};
 

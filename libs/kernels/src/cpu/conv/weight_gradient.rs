@@ -8,8 +8,8 @@ use pulp::bytemuck::{self, Zeroable};
 use rayon::prelude::*;
 
 use super::add_splits;
-use super::tile::{Tile, copy_short, multiply_add, pieces};
 use crate::cpu::gather::Gather;
+use crate::cpu::tile::{Tile, copy_short, multiply_add, pieces};
 use crate::cpu::{Uninitialised, vectorised};
 use crate::window::ConvShape;
 

@@ -11,9 +11,9 @@ use rayon::prelude::*;
 use super::transform::{INPUT, OUTPUT, WEIGHT, transform, transform_pixels};
 use super::{POINTS, SPAN, SQUARE, squares};
 use crate::cpu::conv::pack::pack;
-use crate::cpu::conv::tile::{Tile, multiply_add, pieces, with_tile};
 use crate::cpu::gather::Gather;
-use crate::cpu::{Uninitialised, vectorised};
+use crate::cpu::tile::{Tile, multiply_add, pieces, with_tile};
+use crate::cpu::{Uninitialised, vectorised, written};
 use crate::window::{ConvShape, Direction, Side};
 
 /// The most squares in a task. With few channels a smaller block stays in the L2 cache; with many
@@ -50,46 +50,45 @@ fn weights<S: Simd, const VECTORS: usize>(
     let (packed, taps) = (pack::<S, VECTORS>(shape, direction, weight), shape.taps());
     let (channels, layers) = (shape.source_and_target(direction).0.channels, shape.kernel[0]);
     let (len, depth) = (packed.len() / 9 * POINTS, layers * channels);
-    let mut transformed = Vec::with_capacity(len);
-    let panels = transformed.spare_capacity_mut()[..len].par_chunks_mut(POINTS * depth);
-    panels.zip(packed.par_chunks(taps * channels)).for_each(
-        |(target, packed): (&mut [MaybeUninit<[S::f32s; VECTORS]>], _)| {
-            vectorised(
-                simd,
-                #[inline(always)]
-                || {
-                    for k in 0..depth {
-                        let (layer, channel) = (k / channels, k % channels);
-                        // The adjoint is a convolution with the mirrored kernel.
-                        let tap = |i: usize| {
-                            if direction == Direction::Forward {
-                                layer * 9 + i
-                            } else {
-                                taps - 1 - layer * 9 - i
+    let fill = |all: &mut [_]| {
+        all.par_chunks_mut(POINTS * depth).zip(packed.par_chunks(taps * channels)).for_each(
+            |(target, packed): (&mut [MaybeUninit<[S::f32s; VECTORS]>], _)| {
+                vectorised(
+                    simd,
+                    #[inline(always)]
+                    || {
+                        for k in 0..depth {
+                            let (layer, channel) = (k / channels, k % channels);
+                            // The adjoint is a convolution with the mirrored kernel.
+                            let tap = |i: usize| {
+                                if direction == Direction::Forward {
+                                    layer * 9 + i
+                                } else {
+                                    taps - 1 - layer * 9 - i
+                                }
+                            };
+                            let mut points = [[S::f32s::zeroed(); VECTORS]; POINTS];
+                            for v in 0..VECTORS {
+                                transform(
+                                    simd,
+                                    WEIGHT,
+                                    #[inline(always)]
+                                    |i| packed[tap(i) * channels + channel][v],
+                                    #[inline(always)]
+                                    |point, value| points[point][v] = value,
+                                );
                             }
-                        };
-                        let mut points = [[S::f32s::zeroed(); VECTORS]; POINTS];
-                        for v in 0..VECTORS {
-                            transform(
-                                simd,
-                                WEIGHT,
-                                #[inline(always)]
-                                |i| packed[tap(i) * channels + channel][v],
-                                #[inline(always)]
-                                |point, value| points[point][v] = value,
-                            );
+                            for (point, values) in points.into_iter().enumerate() {
+                                target[point * depth + k].write(values);
+                            }
                         }
-                        for (point, values) in points.into_iter().enumerate() {
-                            target[point * depth + k].write(values);
-                        }
-                    }
-                },
-            );
-        },
-    );
-    // SAFETY: every entry was just written.
-    unsafe { transformed.set_len(len) };
-    transformed
+                    },
+                );
+            },
+        )
+    };
+    // SAFETY: `fill` writes every entry.
+    unsafe { written(len, fill) }
 }
 
 struct Product<'a> {

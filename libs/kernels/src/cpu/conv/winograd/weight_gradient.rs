@@ -10,8 +10,8 @@ use rayon::prelude::*;
 use super::transform::{INPUT, OUTPUT_GRADIENT, WEIGHT_GRADIENT, transform, transform_pixels};
 use super::{POINTS, SPAN, SQUARE, squares};
 use crate::cpu::conv::add_splits;
-use crate::cpu::conv::tile::{Tile, multiply_add, pieces, with_tile};
 use crate::cpu::gather::Gather;
+use crate::cpu::tile::{Tile, multiply_add, pieces, with_tile};
 use crate::cpu::{Uninitialised, vectorised};
 use crate::window::ConvShape;
 
