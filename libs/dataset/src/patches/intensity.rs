@@ -1,5 +1,7 @@
 //! nnU-Net's changes of intensity. Their strengths are fixed; a study sets how often each happens.
 
+use std::ops::Range;
+
 use willis_imaging::resample::{Order, Resize};
 use willis_random::{Key, Stream};
 
@@ -85,20 +87,30 @@ fn around_one(stream: &mut Stream, low: f64, high: f64) -> f32 {
     stream.between(1.0, end) as f32
 }
 
+/// Folds every eighth value into each of eight results, which vectorises where one would not.
+fn fold_by_lanes<T: Copy>(values: &[f32], start: T, add: impl Fn(T, f32) -> T) -> [T; 8] {
+    let (mut results, (whole, rest)) = ([start; 8], values.as_chunks::<8>());
+    let mut add_all = |values: &[f32]| {
+        results.iter_mut().zip(values).for_each(|(result, &value)| *result = add(*result, value));
+    };
+    whole.iter().for_each(|values| add_all(values));
+    add_all(rest);
+    results
+}
+
 fn range(values: &[f32]) -> [f32; 2] {
-    values
-        .iter()
-        .fold([f32::MAX, f32::MIN], |[low, high], &value| [low.min(value), high.max(value)])
+    let lows = fold_by_lanes(values, f32::MAX, |low, own| if own < low { own } else { low });
+    let highs = fold_by_lanes(values, f32::MIN, |high, own| if own > high { own } else { high });
+    [lows.into_iter().fold(f32::MAX, f32::min), highs.into_iter().fold(f32::MIN, f32::max)]
 }
 
 /// The mean, and the unbiased deviation.
 fn moments(values: &[f32]) -> [f32; 2] {
-    let (count, wide) = (values.len() as f64, || values.iter().copied().map(f64::from));
-    let mean = wide().sum::<f64>() / count;
-    [
-        mean as f32,
-        (wide().map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0)).sqrt() as f32,
-    ]
+    let count = values.len() as f64;
+    let sums = fold_by_lanes(values, 0.0, |sum, own| sum + f64::from(own));
+    let mean = sums.iter().sum::<f64>() / count;
+    let squares = fold_by_lanes(values, 0.0, |sum, own| sum + (f64::from(own) - mean).powi(2));
+    [mean as f32, (squares.iter().sum::<f64>() / (count - 1.0)).sqrt() as f32]
 }
 
 fn gamma(channel: &mut [f32], power: f32) {
@@ -113,7 +125,7 @@ fn gamma(channel: &mut [f32], power: f32) {
 }
 
 /// Along one axis. The border is mirrored without repeating its edge.
-fn blur(channel: &mut Vec<f32>, size: [usize; 3], axis: usize, deviation: f64) {
+fn blur(channel: &mut [f32], size: [usize; 3], axis: usize, deviation: f64) {
     let (len, stride) = (size[axis] as isize, size[axis + 1..].iter().product::<usize>());
     if len == 1 {
         return;
@@ -121,23 +133,25 @@ fn blur(channel: &mut Vec<f32>, size: [usize; 3], axis: usize, deviation: f64) {
     let radius = ((6.0 * deviation + 0.5) / 2.0) as isize;
     let weight = |offset: isize| (-0.5 * (offset as f64 / deviation).powi(2)).exp();
     let total: f64 = (-radius..=radius).map(weight).sum();
-    let mut blurred = vec![0.0; channel.len()];
-    for offset in -radius..=radius {
-        let weight = (weight(offset) / total) as f32;
-        let source = |at: isize| {
-            let folded = (at + offset).rem_euclid(2 * len - 2);
-            folded.min(2 * len - 2 - folded) as usize * stride
-        };
-        let (sources, block): (Vec<_>, _) = ((0..len).map(source).collect(), size[axis] * stride);
-        for (sums, values) in blurred.chunks_exact_mut(block).zip(channel.chunks_exact(block)) {
-            for (sums, &source) in sums.chunks_exact_mut(stride).zip(&sources) {
-                sums.iter_mut()
-                    .zip(&values[source..])
-                    .for_each(|(sum, value)| *sum += weight * value);
+    let weights = Vec::from_iter((-radius..=radius).map(|offset| (weight(offset) / total) as f32));
+    let mut padded = Vec::new();
+    for block in channel.chunks_exact_mut(size[axis] * stride) {
+        let beyond = |padded: &mut Vec<f32>, places: Range<isize>| {
+            for folded in places.map(|at| at.rem_euclid(2 * len - 2)) {
+                padded
+                    .extend(&block[folded.min(2 * len - 2 - folded) as usize * stride..][..stride]);
             }
+        };
+        padded.clear();
+        beyond(&mut padded, -radius..0);
+        padded.extend(&*block);
+        beyond(&mut padded, len..len + radius);
+        block.fill(0.0);
+        for (tap, weight) in weights.iter().enumerate() {
+            let values = &padded[tap * stride..];
+            block.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * value);
         }
     }
-    *channel = blurred;
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 //! a case in prediction. Triples are in row-major order; a 2D patch has a first side of 1.
 
 mod intensity;
+mod interpolation;
 mod spatial;
 mod windows;
 

@@ -1,7 +1,7 @@
 //! Cutting a patch out of a case: straight, or rotated and scaled.
 
 use willis_imaging::OUTSIDE;
-use willis_imaging::resample::{ANISOTROPY, vote};
+use willis_imaging::resample::ANISOTROPY;
 use willis_random::Key;
 
 use super::Corner;
@@ -10,7 +10,7 @@ use crate::{CaseVoxels, Sample};
 /// The box that a patch is taken from leaves room for this much zooming out.
 const ZOOM_ROOM: f64 = 0.85;
 
-type Matrix = [[f64; 3]; 3];
+pub(super) type Matrix = [[f64; 3]; 3];
 
 /// The ranges of the spatial augmentations.
 #[derive(Clone, Copy, Debug)]
@@ -124,7 +124,7 @@ pub(super) fn shared_rows(
 }
 
 impl Patch {
-    fn blank(case: &CaseVoxels, size: [usize; 3]) -> Self {
+    pub fn blank(case: &CaseVoxels, size: [usize; 3]) -> Self {
         let voxels = size.iter().product();
         Self {
             size,
@@ -146,82 +146,34 @@ impl Patch {
         patch
     }
 
-    /// Linearly, for the image and for each class. Nothing beyond the box is read.
-    fn interpolate(
-        case: &CaseVoxels,
-        corner: Corner,
-        reach: [usize; 3],
-        size: [usize; 3],
-        matrix: Matrix,
-    ) -> Self {
-        let (mut patch, extent) = (Self::blank(case, size), case.extent());
-        let (channels, classes): (Vec<_>, _) = (case.channels().collect(), case.classes());
-        let readable = [0, 1, 2]
-            .map(|i| corner[i].max(0)..(corner[i] + reach[i] as isize).min(extent[i] as isize));
-        let middle = |side: usize| (side - 1) as f64 / 2.0;
-        let strides = [extent[1] * extent[2], extent[2], 1];
-        let places = (0..size[0])
-            .flat_map(|z| (0..size[1]).flat_map(move |y| (0..size[2]).map(move |x| [z, y, x])));
-        for (voxel, place) in places.enumerate() {
-            // Along each axis, the two neighbours' offsets and weights.
-            let [zs, ys, xs] = [0, 1, 2].map(|i| {
-                let moved: f64 =
-                    (0..3).map(|j| matrix[i][j] * (place[j] as f64 - middle(size[j]))).sum();
-                // Positive, so that the cast rounds down.
-                let shifted = middle(reach[i]) + moved + 1e6;
-                let (before, fraction) =
-                    (corner[i] + shifted as isize - 1_000_000, shifted - (shifted as isize) as f64);
-                [(before, 1.0 - fraction), (before + 1, fraction)].map(|(at, weight)| {
-                    (readable[i].contains(&at).then(|| at as usize * strides[i]), weight)
-                })
-            });
-            let mut votes = [(OUTSIDE, 0.0); 8];
-            for (neighbour, vote) in votes.iter_mut().enumerate() {
-                let (z, y, x) = (zs[neighbour >> 2], ys[neighbour >> 1 & 1], xs[neighbour & 1]);
-                vote.1 = z.1 * y.1 * x.1;
-                if let (Some(z), Some(y), Some(x), true) = (z.0, y.0, x.0, vote.1 > 0.0) {
-                    vote.0 = classes[z + y + x];
-                    for (own, channel) in patch.channels.iter_mut().zip(&channels) {
-                        own[voxel] += vote.1 as f32 * channel[z + y + x];
-                    }
-                }
-            }
-            let nearest = [zs, ys, xs]
-                .iter()
-                .fold(0, |index, pair| 2 * index + usize::from(pair[1].1 >= 0.5));
-            patch.classes[voxel] =
-                vote(&votes[..if zs[1].1 > 0.0 { 8 } else { 4 }], votes[nearest].0);
-        }
-        patch
-    }
-
     /// Mirrored along some axes, with the channels side by side.
     pub fn into_sample(self, mirrored: [bool; 3]) -> Sample {
-        let voxels = self.classes.len();
-        let mut sample = Sample {
-            image: Vec::with_capacity(voxels * self.channels.len()),
-            classes: Vec::with_capacity(voxels),
-        };
-        for source in mirrored_indices(self.size, mirrored) {
-            sample.image.extend(self.channels.iter().map(|channel| channel[source]));
-            sample
-                .classes
-                .push(Some(self.classes[source]).filter(|&class| class != OUTSIDE).unwrap_or(0));
-        }
-        sample
+        let Self { size, mut channels, mut classes } = self;
+        channels.iter_mut().for_each(|channel| mirror(channel, size, mirrored));
+        mirror(&mut classes, size, mirrored);
+        classes.iter_mut().for_each(|class| *class = if *class == OUTSIDE { 0 } else { *class });
+        let image = <[_; 1]>::try_from(channels).map_or_else(side_by_side, |[only]| only);
+        Sample { image, classes }
     }
 }
 
-/// For each voxel of a box, the one that mirroring puts there.
-pub(super) fn mirrored_indices(
-    size: [usize; 3],
-    mirrored: [bool; 3],
-) -> impl Iterator<Item = usize> {
-    let along =
-        move |i: usize| (0..size[i]).map(move |at| if mirrored[i] { size[i] - 1 - at } else { at });
-    along(0).flat_map(move |z| {
-        along(1).flat_map(move |y| along(2).map(move |x| (z * size[1] + y) * size[2] + x))
-    })
+fn side_by_side(channels: Vec<Vec<f32>>) -> Vec<f32> {
+    let mut image = vec![0.0; channels.len() * channels[0].len()];
+    for (index, channel) in channels.iter().enumerate() {
+        image
+            .chunks_exact_mut(channels.len())
+            .zip(channel)
+            .for_each(|(own, &value)| own[index] = value);
+    }
+    image
+}
+
+/// Mirrors the values of a box along some axes.
+pub(super) fn mirror<T>(values: &mut [T], size: [usize; 3], mirrored: [bool; 3]) {
+    // Reversing whole slices or rows is fast, but also mirrors along the later axes.
+    for axis in (0..3).filter(|&i| mirrored[i] != (i > 0 && mirrored[i - 1])) {
+        values.chunks_exact_mut(size[axis..].iter().product()).for_each(<[T]>::reverse);
+    }
 }
 
 #[cfg(test)]
@@ -234,6 +186,33 @@ mod tests {
             rotation: default_rotation(size),
             field_of_view: [0.7, 1.4],
             flips: true,
+        }
+    }
+
+    #[test]
+    fn mirroring_reverses_the_chosen_axes_alone() {
+        for choice in 0..8 {
+            let (size, mirrored) = ([2, 3, 5], [4, 2, 1].map(|bit| choice & bit > 0));
+            let mut places = Vec::from_iter((0..30).map(|i| [i / 15, i / 5 % 3, i % 5]));
+            let flipped = |at: &[usize; 3]| {
+                [0, 1, 2].map(|i| if mirrored[i] { size[i] - 1 - at[i] } else { at[i] })
+            };
+            let expected = Vec::from_iter(places.iter().map(flipped));
+            mirror(&mut places, size, mirrored);
+            assert_eq!(places, expected);
+        }
+    }
+
+    #[test]
+    fn beyond_the_case_a_moved_patch_fades_to_zeros_outside_the_anatomy() {
+        let case = CaseVoxels::new([2; 3], vec![8.0; 8], vec![1; 8]);
+        // Each row reads at -1.25, -0.75, ... 2.25, and likewise down and across.
+        let zoom = [[0.5, 0.0, 0.0], [0.0, 0.5, 0.0], [0.0, 0.0, 0.5]];
+        let patch = Patch::interpolate(&case, [-3; 3], [8; 3], [8; 3], zoom);
+        let shares = [0.0, 0.25, 0.75, 1.0, 1.0, 0.75, 0.25, 0.0];
+        for (i, (&value, &class)) in patch.channels[0].iter().zip(&patch.classes).enumerate() {
+            let inside: f32 = shares[i / 64] * shares[i / 8 % 8] * shares[i % 8];
+            assert_eq!((value, class), (8.0 * inside, if inside > 0.5 { 1 } else { OUTSIDE }));
         }
     }
 

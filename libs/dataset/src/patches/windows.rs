@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Corner;
-use super::spatial::{mirrored_indices, shared_rows};
+use super::spatial::{mirror, shared_rows};
 
 /// Whose sliding window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,8 +84,8 @@ impl Windows {
 
     /// Adds the logits, by voxel and output, of a window that was mirrored along some axes.
     pub fn add(&mut self, corner: Corner, mirrored: [bool; 3], logits: &[f32]) {
-        let (sources, outputs): (Vec<_>, _) =
-            (mirrored_indices(self.size, mirrored).collect(), self.sums.len());
+        let (mut sources, outputs) = (Vec::from_iter(0..self.weights.len()), self.sums.len());
+        mirror(&mut sources, self.size, mirrored);
         for [own, target] in shared_rows(self.extent, corner, self.size) {
             let (weights, sources) = (&self.weights[own.clone()], &sources[own]);
             self.total_weights[target.clone()]
