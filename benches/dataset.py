@@ -42,9 +42,9 @@ def inspect(willis: str, data: Path) -> tuple[float, float, float]:
     return seconds, user + system, kibibytes / 1024
 
 
-def prepare(willis: str, data: Path, cases: int) -> tuple[float, float, float]:
+def prepare(willis: str, data: Path, cases: int, scratch: Path) -> tuple[float, float, float]:
     """The same, until the store holds every case."""
-    with tempfile.TemporaryDirectory(dir=data.parent) as folder:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
         study, store = Path(folder) / "study.toml", Path(folder) / "store"
         study.write_text(STUDY.format(data=data))
         command = [willis, "train", str(study), "--store", str(store), "--device", "cpu"]
@@ -53,7 +53,7 @@ def prepare(willis: str, data: Path, cases: int) -> tuple[float, float, float]:
             while len(list(store.glob("prepared/*.json"))) < cases:
                 if train.poll() is not None:
                     raise SystemExit("train ended early")
-                time.sleep(0.2)
+                time.sleep(0.05)
             figures = (time.monotonic() - start, *usage(train.pid))
             os.killpg(train.pid, signal.SIGKILL)
         return figures
@@ -72,7 +72,7 @@ def main() -> None:
             subprocess.run([*command, "--shape", "197x233x189", "--cases", str(cases)], check=True)
         measured = {
             "inspect": inspect(args.willis, data),
-            "preparation": prepare(args.willis, data, cases),
+            "preparation": prepare(args.willis, data, cases, args.folder),
         }
         for job, (seconds, cpu, memory) in measured.items():
             print(f"{job}, {cases} cases: {seconds:.1f} s, {cpu:.1f} s of CPU, {memory:.0f} MiB")

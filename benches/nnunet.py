@@ -39,12 +39,15 @@ def train_peer(work: Path, configuration: str, batch: int, steps: int, threads: 
     trainer.perform_actual_validation(False)
 
 
+def plan_and_preprocess(configuration: str, processes: int) -> list[str]:
+    command = ["nnUNetv2_plan_and_preprocess", "-d", "1", "-c", configuration]
+    return [*command, "-np", str(processes), "-npfp", str(processes)]
+
+
 def run_peer(args: argparse.Namespace, work: Path, _seed: int) -> Path:
     """nnU-Net cannot be seeded, so each round is a new draw."""
     arguments = (work, args.configuration, args.batch, args.steps, args.threads)
-    processes = str(args.threads)
-    command = ["nnUNetv2_plan_and_preprocess", "-d", "1", "-c", args.configuration]
-    subprocess.run([*command, "-np", processes, "-npfp", processes], check=True, stdout=2)
+    subprocess.run(plan_and_preprocess(args.configuration, args.threads), check=True, stdout=2)
     training = multiprocessing.get_context("spawn").Process(target=train_peer, args=arguments)
     training.start()
     training.join()

@@ -1,4 +1,4 @@
-"""Time Willis's training step and PyTorch's in turn, on the same cores, and print a table."""
+"""Time Willis's step and PyTorch's in turn, on the same cores, and print a table."""
 
 import argparse
 import json
@@ -6,31 +6,31 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 BASELINE = Path(__file__).resolve().parent / "baseline" / "bench.py"
 
 
-def measure(command: list[str]) -> tuple[float, float]:
-    """A step's median milliseconds, and the process's peak MiB."""
-    result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    return result["median_step_ms"], result["peak_memory_mib"]
+def run(command: list[str]) -> Any:
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
 def compare(args: argparse.Namespace, job: str) -> str:
     model, batch, size = job.split(":")
     common = ["--model", model, "--batch", batch, "--size", size, "--device", args.device]
-    common += ["--threads", args.threads, "--steps", args.steps]
-    commands = (
-        [args.willis, "bench", "step", "--json", *common],
-        [sys.executable, str(BASELINE), "--mode", args.mode, *common],
+    common += ["--threads", args.threads, "--steps", args.steps, *["--infer"] * args.infer]
+    commands = [[args.willis, "bench", "step", "--json", *common]]
+    commands += [[sys.executable, str(BASELINE), "--mode", mode, *common] for mode in args.modes]
+    rounds = [[run(command) for command in commands] for _ in range(args.rounds)]
+    (ours, *theirs), memory = (
+        [statistics.median(result[key] for result in side) for side in zip(*rounds)]
+        for key in ("median_step_ms", "peak_memory_mib")
     )
-    rounds = [[measure(command) for command in commands] for _ in range(args.rounds)]
-    (ours, our_memory), (theirs, their_memory) = (
-        map(statistics.median, zip(*side)) for side in zip(*rounds)
-    )
+    times = " | ".join(f"{own:.0f}" for own in [ours, *theirs])
+    gflop_per_s = 1e3 * rounds[0][1]["gflop_per_step"] / ours
     return (
-        f"| `{model}` | {batch}x{size} | {ours:.0f} | {theirs:.0f} | {theirs / ours:.2f} "
-        f"| {our_memory:.0f} | {their_memory:.0f} |"
+        f"| `{model}` | {batch}x{size} | {times} | {min(theirs) / ours:.2f} "
+        f"| {gflop_per_s:.0f} | {memory[0]:.0f} | {memory[1]:.0f} |"
     )
 
 
@@ -39,13 +39,24 @@ def main() -> None:
     parser.add_argument("jobs", nargs="+", metavar="MODEL:BATCH:SIZE", help="as unet-2d:4:224x224")
     parser.add_argument("--willis", default="target/release/willis", help="the binary")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--mode", default="eager-f32", help="PyTorch's")
+    parser.add_argument(
+        "--mode",
+        dest="modes",
+        type=lambda text: text.split(","),
+        default="eager-f32",
+        help="PyTorch's, joined by commas. The ratio is to the fastest; memory is the first's",
+    )
+    parser.add_argument("--infer", action="store_true", help="time the forward pass only")
     parser.add_argument("--threads", default="2")
     parser.add_argument("--steps", default="10", help="timed steps in each round")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    print("| Network | Batch | Willis, ms | PyTorch, ms | Ratio | Willis, MiB | PyTorch, MiB |")
-    print("|---|---|---|---|---|---|---|")
+    if args.device == "cpu":
+        peak = run([args.willis, "bench", "peak", "--json", "--threads", args.threads])
+        print(f"The peak of these cores is {peak['gflop_per_s']:.0f} GFLOP/s.\n")
+    columns = ["Network", "Batch", "Willis, ms", *(f"`{mode}`, ms" for mode in args.modes)]
+    columns += ["Ratio", "Willis, GFLOP/s", "Willis, MiB", "PyTorch, MiB"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for job in args.jobs:
         print(compare(args, job), flush=True)
 

@@ -267,6 +267,14 @@ pub struct Doctor {
 pub enum Bench {
     /// Time forward, loss, backward and update on a random batch
     Step(BenchStep),
+    /// Time the cutting and augmenting of nnU-Net's patches, on one thread
+    Patches(BenchPatches),
+    /// Measure the most multiply-adds that the processor does in a second
+    Peak {
+        /// Threads [default: all cores]
+        #[arg(long, value_name = "N", value_parser = count(1024))]
+        threads: Option<usize>,
+    },
     /// Time the sum of a buffer over a ring on loopback
     AllReduce(BenchAllReduce),
 }
@@ -294,6 +302,19 @@ pub struct BenchStep {
     /// Timed steps, after three that are not
     #[arg(long, value_name = "N", default_value_t = 20, value_parser = count(1_000_000))]
     pub steps: usize,
+    /// Time only the forward pass, as prediction takes it
+    #[arg(long, conflicts_with = "precision")]
+    pub infer: bool,
+}
+
+#[derive(Args)]
+pub struct BenchPatches {
+    /// The two or three sides of a patch
+    #[arg(long, value_parser = sides, default_value = "128x128x128")]
+    pub size: Sides,
+    /// Patches to cut
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = count(1_000_000))]
+    pub count: usize,
 }
 
 #[derive(Args)]

@@ -96,6 +96,8 @@ async fn run(
         Command::Doctor(doctor) => doctor::doctor(doctor, output).await,
         Command::Score(score) => score::score(score, output).await,
         Command::Bench(Bench::Step(step)) => bench::step(step, output),
+        Command::Bench(Bench::Patches(patches)) => bench::patches(patches, output),
+        Command::Bench(Bench::Peak { threads }) => bench::peak(threads, output),
         Command::Bench(Bench::AllReduce(sum)) => bench::all_reduce(&sum, output),
         Command::Service(command) => service::run(command, output, display, format, logs).await,
         Command::Completions { shell } => {

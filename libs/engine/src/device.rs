@@ -173,6 +173,15 @@ impl Compute {
         self.turn.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Runs a pass of a network. On the processor it moves into the pool of threads, so that each
+    /// operation starts at once, and not when a sleeping thread has been woken.
+    pub(crate) fn run<T: Send>(&self, pass: impl FnOnce() -> T + Send) -> T {
+        match self.kernels {
+            Kernels::Cpu(_) => rayon::scope(|_| pass()),
+            _ => pass(),
+        }
+    }
+
     /// It travels flat: CUDA would copy it row by row, and a row is one pixel's channels.
     pub(crate) fn tensor<const D: usize>(&self, values: Vec<f32>, dims: [usize; D]) -> Tensor<D> {
         self.flat(values).reshape(dims)

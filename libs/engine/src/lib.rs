@@ -19,11 +19,11 @@ mod summing;
 mod trained;
 mod trainer;
 
-pub use willis_kernels::Difference;
+pub use willis_kernels::{Difference, peak_gflops};
 pub use willis_models::Network;
 
 pub use self::batch::Batch;
-pub use self::bench::{StepTiming, time_step};
+pub use self::bench::{StepTiming, Work, time_step};
 pub use self::device::{Compute, DeviceError, Hardware};
 pub use self::libraries::{Library, cuda_libraries, nccl_library};
 pub use self::predictor::{Predictor, Segmentation};

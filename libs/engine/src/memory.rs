@@ -1,8 +1,9 @@
 //! A device's memory: what is free, what is held, and what some work takes.
 
-use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nix::sys::resource::{UsageWho, getrusage};
 use sysinfo::{Process, ProcessRefreshKind, ProcessesToUpdate, System};
@@ -69,19 +70,21 @@ impl Compute {
     pub(crate) fn measure(
         &self,
         limit: u64,
-        work: impl FnOnce(Box<dyn Fn()>) -> Result<(), DeviceError>,
+        work: impl FnOnce(Box<dyn Fn() + Send>) -> Result<(), DeviceError>,
     ) -> Result<Option<u64>, DeviceError> {
-        let (compute, before, peak) = (self.clone(), self.needed_bytes(), Rc::new(Cell::new(0)));
+        let (compute, before, peak) =
+            (self.clone(), self.needed_bytes(), Arc::new(AtomicU64::new(0)));
         let seen = peak.clone();
         let check = move || {
-            seen.set(seen.get().max(compute.needed_bytes().saturating_sub(before)));
-            if seen.get() > limit {
+            let added = compute.needed_bytes().saturating_sub(before);
+            seen.fetch_max(added, Relaxed);
+            if added > limit {
                 resume_unwind(Box::new(Outgrown));
             }
         };
         let checked = || work(Box::new(check.clone())).map(|()| check());
         match catch_unwind(AssertUnwindSafe(checked)) {
-            Ok(outcome) => outcome.map(|()| Some(peak.get())),
+            Ok(outcome) => outcome.map(|()| Some(peak.load(Relaxed))),
             Err(panic) if panic.is::<Outgrown>() => Ok(None),
             Err(panic) => resume_unwind(panic),
         }

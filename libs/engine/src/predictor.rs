@@ -127,23 +127,24 @@ impl Predictor {
         &self,
         places: &[T],
         sample: impl Fn(T) -> Sample,
-        finish: impl Fn(Map) -> Tensor<3>,
+        finish: impl Fn(Map) -> Tensor<3> + Sync,
         mut take: impl FnMut(T, &[f32]),
     ) -> anyhow::Result<()> {
         let members = self.members.lock().map_err(|_| anyhow!("an earlier prediction crashed"))?;
         let pass =
             |values| Pass::evaluation(self.network.parameters(), values, self.compute.kernels);
-        let (passes, spec): (Vec<_>, _) = (members.iter().map(pass).collect(), self.network.spec());
+        let (mut passes, spec): (Vec<_>, _) =
+            (members.iter().map(pass).collect(), self.network.spec());
         let pixels = spec.size.iter().product();
         for places in places.chunks(PASS_PIXELS.div_ceil(pixels)) {
             let samples: Vec<_> = places.iter().copied().map(&sample).collect();
             let images = self.compute.images(&samples, spec);
-            let each = passes
-                .iter()
-                .map(|pass| finish(self.network.forward(pass, images.clone()).swap_remove(0)));
-            let outputs = read(
-                each.reduce(|sum, own| sum + own).expect("there is a member") / passes.len() as f64,
-            )?;
+            let each = passes.iter_mut().map(|pass| {
+                let (images, finish) = (images.clone(), &finish);
+                self.compute.run(move || finish(self.network.forward(pass, images).swap_remove(0)))
+            });
+            let sum = each.reduce(|sum, own| sum + own).expect("there is a member");
+            let outputs = read(sum / members.len() as f64)?;
             // NaN would otherwise read as background.
             ensure!(
                 outputs.iter().all(|value| value.is_finite()),

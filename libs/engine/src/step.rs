@@ -105,13 +105,13 @@ impl Step<'_> {
         let (mut piece_loss, mut earlier) = (own_loss(sums, last), None);
         let added = |earlier: Option<_>, own| earlier.into_iter().fold(own, Tensor::add);
         while let Some(piece) = pieces.pop() {
-            earlier = Some(added(earlier, pass.gradient(piece_loss)));
+            earlier = Some(added(earlier, self.gradient(pass, piece_loss)));
             let sums;
             (pass, sums) = forward(piece.clone(), pieces.is_empty());
             piece_loss = own_loss(sums, piece);
         }
         if !is_overlapped {
-            return self.sum(&agreed, added(earlier, pass.gradient(piece_loss)), wire, gang);
+            return self.sum(&agreed, added(earlier, self.gradient(pass, piece_loss)), wire, gang);
         }
         let parameters = self.network.parameters();
         let mut gradient = earlier.map_or_else(|| Ok(vec![0.0; parameters.value_count()]), read)?;
@@ -120,7 +120,7 @@ impl Step<'_> {
             let summing = scope.spawn(|| {
                 reduce_on_arrival(arrivals, &mut gradient, parameters.learned_count(), gang, wire)
             });
-            backward();
+            self.compute.run(backward);
             let waiting = Instant::now();
             summing.join().expect("summing does not panic").map(|()| waiting)
         })?;
@@ -146,9 +146,15 @@ impl Step<'_> {
             training,
         ));
         let Batch { images, classes } = inputs.batch.part(slots);
-        let logits =
-            network.forward(&pass, images.cast(compute.dtype(settings.precision)).autodiff());
-        (pass, self.loss.sums(compute.kernels, logits, &classes))
+        compute.run(|| {
+            let images = images.cast(compute.dtype(settings.precision)).autodiff();
+            let sums = self.loss.sums(compute.kernels, network.forward(&pass, images), &classes);
+            (pass, sums)
+        })
+    }
+
+    pub fn gradient(&self, pass: Pass, loss: Tensor<1>) -> Tensor<1> {
+        self.compute.run(|| pass.gradient(loss))
     }
 
     pub fn agree(&self, own_sums: &[f32], gang: &mut dyn Collective) -> Result<Agreed, StepError> {

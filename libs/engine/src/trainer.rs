@@ -171,7 +171,7 @@ impl Trainer {
             (self.next_step(batch, 0), 4 * self.network.parameters().value_count() as u64);
         let measured = self.compute.measure(available, |check| {
             let (pass, sums) = step.forward(0..batch.slots(), |pass| pass.checked(check));
-            read(pass.gradient(sums.sum_dim(0))).map(drop)
+            read(step.gradient(pass, sums.sum_dim(0))).map(drop)
         })?;
         // One gradient is needed however many samples there are.
         Ok(measured.map(|bytes| {

@@ -74,7 +74,7 @@ pub struct Pass {
     places: Vec<Range<usize>>,
     tracked: bool,
     taps: Option<Taps>,
-    after_layer: Option<Box<dyn Fn()>>,
+    after_layer: Option<Box<dyn Fn() + Send>>,
     pub(crate) kernels: Kernels,
     pub(crate) training: Option<Training>,
     /// What the batch norms found, by the parameter that it updates.
@@ -142,12 +142,12 @@ impl Pass {
 
     /// Calls `check` after every layer.
     #[must_use]
-    pub fn checked(self, check: impl Fn() + 'static) -> Self {
+    pub fn checked(self, check: impl Fn() + Send + 'static) -> Self {
         Self { after_layer: Some(Box::new(check)), ..self }
     }
 
     /// What [`Self::gradient`] would return, and the backward pass that makes it arrive.
-    pub fn backward_in_parts(mut self, loss: Tensor<1>) -> (Arrivals, impl FnOnce()) {
+    pub fn backward_in_parts(mut self, loss: Tensor<1>) -> (Arrivals, impl FnOnce() + Send) {
         self.sweeper.0.take();
         let Taps { sender, arrivals } = self.taps.expect("the pass is tapped");
         let mut arrivals = arrivals.into_inner();

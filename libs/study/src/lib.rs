@@ -42,4 +42,4 @@ pub use self::settings::{
 };
 pub use self::settle::{PlannedRun, Settled, Surveys, SurveysByChannels};
 pub use self::study::{Study, check_name};
-pub use self::unet::{Encoder, UnetStage};
+pub use self::unet::{Encoder, UnetStage, in_3d};

@@ -7,7 +7,7 @@ use willis_dataset::slices::{self, Augmentation, Plane, Selection};
 use willis_dataset::{CaseSummary, CaseVoxels, Line, Sample, Scaling};
 use willis_random::Key;
 
-use crate::{Length, PatchSettings, RunSpec, Sampling, Settings};
+use crate::{Length, PatchSettings, RunSpec, Sampling, Settings, in_3d};
 
 /// Patches are drawn at random, so their epoch is nnU-Net's.
 const PATCH_STEPS_PER_EPOCH: u64 = 250;
@@ -46,6 +46,35 @@ impl Settings {
             steps,
             samples_seen: steps * self.batch as u64,
         })
+    }
+
+    /// How its patches are cut. `own` is its sampling, and `masked` is as in [`Patches`].
+    pub fn patches(&self, own: &PatchSettings, masked: Vec<bool>) -> Patches {
+        let Self { augment_probability: probability, rotation, flips, .. } = *self;
+        let PatchSettings {
+            noise,
+            blur,
+            brightness,
+            contrast,
+            low_resolution,
+            inverted_gamma,
+            gamma,
+            ..
+        } = *own;
+        Patches {
+            size: in_3d(&self.size),
+            motion: Motion { probability, rotation, field_of_view: own.field_of_view, flips },
+            chances: Chances {
+                noise,
+                blur,
+                brightness,
+                contrast,
+                low_resolution,
+                inverted_gamma,
+                gamma,
+            },
+            masked,
+        }
     }
 
     fn line(&self, training: &[&CaseSummary], key: Key) -> anyhow::Result<Line<Item>> {
@@ -122,39 +151,9 @@ impl<'a> Samples<'a> {
                 slices::sample(voxels, slice, &augmentation.warp(key), size)
             }
             Sampling::Patches(own) => {
-                let PatchSettings {
-                    noise,
-                    blur,
-                    brightness,
-                    contrast,
-                    low_resolution,
-                    inverted_gamma,
-                    gamma,
-                    ..
-                } = *own;
-                let scalings = &pipeline.preprocessing.scalings;
-                let patches = Patches {
-                    size: pipeline.network.extent(),
-                    motion: Motion {
-                        probability,
-                        rotation,
-                        field_of_view: own.field_of_view,
-                        flips,
-                    },
-                    chances: Chances {
-                        noise,
-                        blur,
-                        brightness,
-                        contrast,
-                        low_resolution,
-                        inverted_gamma,
-                        gamma,
-                    },
-                    masked: scalings
-                        .iter()
-                        .map(|&scaling| scaling == Scaling::ZScoreMasked)
-                        .collect(),
-                };
+                let scalings = pipeline.preprocessing.scalings.iter();
+                let masked = scalings.map(|&scaling| scaling == Scaling::ZScoreMasked).collect();
+                let patches = settings.patches(own, masked);
                 patches.sample(voxels, self.is_forced(step, slot), key)
             }
         }

@@ -49,7 +49,7 @@ pub struct UnetStage {
 }
 
 /// Two or three sides as (depth, rows, columns); a slice has depth 1.
-pub(crate) fn in_3d(sides: &[usize]) -> [usize; 3] {
+pub fn in_3d(sides: &[usize]) -> [usize; 3] {
     *[&[1; 3], sides].concat().last_chunk().expect("there are at least three")
 }
 
