@@ -5,6 +5,7 @@ Both predict with the same results folder of nnU-Net's.
 """
 
 import argparse
+import os
 import shutil
 import statistics
 import subprocess
@@ -45,9 +46,11 @@ def main() -> None:
     parser.add_argument("data", type=lambda path: Path(path).resolve(), help="one channel only")
     parser.add_argument("model", type=Path, help="nnU-Net's results folder for it, with fold 0")
     parser.add_argument("--willis", default="target/release/willis", help="the binary")
-    parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    # Willis takes the cores that it may use; nnU-Net would count all of the machine's.
+    args.threads = len(os.sched_getaffinity(0))
+    os.environ["nnUNet_def_n_proc"] = str(args.threads)
     rounds = []
     for _ in range(args.rounds):
         with tempfile.TemporaryDirectory() as work:

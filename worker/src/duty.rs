@@ -86,7 +86,7 @@ fn follow_orders(workplace: &Workplace) {
 /// Frees the device, and looks how much of it the next run can have.
 fn rest(Workplace { options, board, .. }: &Workplace) -> anyhow::Result<()> {
     board.begin(Task::Computing(REST_ALLOWANCE));
-    (options.release_memory)();
+    options.compute.on_every_thread(options.release_memory);
     options.compute.forget_peak_memory();
     let free = options.compute.inspect();
     board.begin(Task::Waiting);

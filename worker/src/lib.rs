@@ -54,7 +54,7 @@ pub struct Options {
     pub listen: Option<SocketAddr>,
     /// The `HOST:PORT` at which they reach that, if it is another.
     pub advertise: Option<String>,
-    /// Makes the allocator hand freed memory back, so that one run's peak is not charged to the next.
+    /// Makes the allocator hand back what this thread has freed, so that one run's peak is not charged to the next.
     pub release_memory: fn(),
 }
 

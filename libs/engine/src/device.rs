@@ -182,6 +182,12 @@ impl Compute {
         }
     }
 
+    /// Calls `work` on each thread that passes run on, and then on this one.
+    pub fn on_every_thread(&self, work: fn()) {
+        rayon::broadcast(|_| work());
+        work();
+    }
+
     /// It travels flat: CUDA would copy it row by row, and a row is one pixel's channels.
     pub(crate) fn tensor<const D: usize>(&self, values: Vec<f32>, dims: [usize; D]) -> Tensor<D> {
         self.flat(values).reshape(dims)

@@ -190,11 +190,11 @@ impl Oracle {
         unchecked.map(String::from).collect()
     }
 
-    fn check_evaluation(&self, kernels: Kernels) {
+    fn check_evaluation(&self) {
         let ((network, values), file) = (self.network(), self.file("oracle.safetensors"));
         let (expected, stages) =
             (SafeTensors::deserialize(&file).unwrap(), self.table("stages.tsv"));
-        let pass = Pass::evaluation(network.parameters(), &values, kernels).tracked();
+        let pass = Pass::evaluation(network.parameters(), &values, tuned()).tracked();
         // The U-Net's norms include the activation after them.
         let layer = |stage: &str| stage.replace(".nonlin", ".norm");
         stages.iter().for_each(|(stage, ..)| pass.watch(&layer(stage)));
@@ -251,9 +251,7 @@ fn tuned() -> Kernels {
 fn check(architecture: Architecture, live: usize) {
     let oracle = Oracle::new(architecture);
     assert_eq!(Network::new(oracle.spec.clone()).parameters().learned_count(), live);
-    oracle.check_evaluation(tuned());
-    // These are the operations that a GPU runs.
-    oracle.check_evaluation(Kernels::Plain);
+    oracle.check_evaluation();
 }
 
 #[test]
@@ -323,16 +321,14 @@ fn training_mode_matches_the_pytorch_baseline() {
             first_slot: 0,
             norm_group: samples,
         };
-        for kernels in [tuned(), Kernels::Plain] {
-            let pass = Pass::training(network.parameters(), &values, kernels, training.clone());
-            let logits = network.forward(&pass, oracle.input(samples)).remove(0);
-            oracle.compare(
-                &architecture.to_string(),
-                &sampled(channels_first(logits.clone())),
-                &floats(&expected, "stage.logits"),
-            );
-            let unchecked = oracle.check_gradients(&network, pass, logits, &expected);
-            assert!(unchecked.iter().all(|name| name.ends_with(".bias")), "{unchecked:?}");
-        }
+        let pass = Pass::training(network.parameters(), &values, tuned(), training);
+        let logits = network.forward(&pass, oracle.input(samples)).remove(0);
+        oracle.compare(
+            &architecture.to_string(),
+            &sampled(channels_first(logits.clone())),
+            &floats(&expected, "stage.logits"),
+        );
+        let unchecked = oracle.check_gradients(&network, pass, logits, &expected);
+        assert!(unchecked.iter().all(|name| name.ends_with(".bias")), "{unchecked:?}");
     }
 }

@@ -187,7 +187,7 @@ impl Member<'_> {
         if let Some(&piece) = replica.piece.get() {
             return Ok(piece);
         }
-        (options.release_memory)();
+        options.compute.on_every_thread(options.release_memory);
         let (group, held) = (self.run.settings.slot_group(), options.compute.unavailable_bytes());
         let room = ((board.memory_bytes() as f64 * MEMORY_SHARE) as u64).saturating_sub(held);
         let trial = &batch.part(0..group.min(batch.slots()));
