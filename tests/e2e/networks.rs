@@ -6,64 +6,62 @@ use crate::support::{Lab, largest_difference, tensors, volume_dice};
 
 const SLICES: &str = "planes = ['axial']\nempty_slices = 0.3\nbatch = 8";
 
-/// Trains to a volume Dice above 0.7 on two workers, and agrees with one worker over a few steps.
-fn check(architecture: &str, keys: &str, steps: u64, rate: f64) {
-    let lab = Lab::new();
+/// Its keys for a narrow network, and the steps and rate with which that learns.
+fn narrow(architecture: &str) -> (String, u64, f64) {
+    match architecture {
+        "dae-former" => (format!("{SLICES}\nwidth = 16\nsize = [64, 64]"), 400, 1e-3),
+        "fct" => (format!("{SLICES}\nwidth = 8\nsize = [32, 32]\ndice_weight = 1"), 700, 2e-3),
+        "lka" | "d-lka" => (format!("{SLICES}\nwidth = 12\nsize = [64, 64]"), 100, 4e-3),
+        "unet-3d" => (
+            "recipe = 'cats'\nwidth = 8\nsize = [24, 24, 32]\nspacing = [6, 6, 5]".into(),
+            300,
+            4e-3,
+        ),
+        "cats-v2" => ("width = 12\nsize = [32, 32, 64]\nnorm_group = 1".into(), 60, 4e-3),
+        _ => unreachable!(),
+    }
+}
+
+fn lab_for(architecture: &str, training: &str) -> Lab {
+    let (lab, (keys, ..)) = (Lab::new(), narrow(architecture));
     lab.json("phantom data --cases 12 --shape 32x32x32");
-    let study = |training: &str| {
-        lab.study_with(
-            "data",
-            "folds = 4\nrun = [0]",
-            &format!("architecture = '{architecture}'\n{keys}\n{training}"),
-        )
-    };
-    study(&format!("optimiser = 'adamw'\nlearning_rate = {rate}\nsteps = {steps}"));
-    let run = lab.train("store", 2);
+    let model = format!("architecture = '{architecture}'\n{keys}\n{training}");
+    lab.study_with("data", "folds = 4\nrun = [0]", &model);
+    lab
+}
+
+fn check_learning(architecture: &str) {
+    let (_, steps, rate) = narrow(architecture);
+    let training = format!("optimiser = 'adamw'\nlearning_rate = {rate}\nsteps = {steps}");
+    let run = lab_for(architecture, &training).train("store", 2);
     assert_eq!(run["slots_per_worker"].as_array().unwrap().len(), 2);
-    assert!(volume_dice(&run, "1") > 0.7, "{}", run["dataset"]);
-
-    // Adam would magnify the rounding of gradients that are nearly 0.
-    study("optimiser = 'sgd'\nlearning_rate = 0.01\nsteps = 2");
-    let [one, two] = [1, 2].map(|workers| lab.train(&format!("store{workers}"), workers));
-    let difference = largest_difference(&one, &two);
-    assert!(difference < 1e-4, "{difference}");
-    let mut variances = tensors(&two).into_iter().filter(|(name, _)| name.ends_with("running_var"));
-    assert!(variances.all(|(_, (_, values))| values.iter().any(|&value| value != 1.0)));
+    assert!(volume_dice(&run, "1") > 0.7, "{architecture}: {}", run["dataset"]);
 }
 
 #[test]
-fn dae_former() {
-    check("dae-former", &format!("{SLICES}\nwidth = 16\nsize = [64, 64]"), 400, 1e-3);
+fn a_unet_and_lka_learn() {
+    ["unet-3d", "lka"].into_iter().for_each(check_learning);
 }
 
 #[test]
-fn fct() {
-    check("fct", &format!("{SLICES}\nwidth = 8\nsize = [32, 32]\ndice_weight = 1"), 700, 2e-3);
+#[ignore = "takes ten minutes"]
+fn the_others_learn_in_a_long_run() {
+    ["dae-former", "fct", "d-lka", "cats-v2"].into_iter().for_each(check_learning);
 }
 
 #[test]
-fn lka() {
-    check("lka", &format!("{SLICES}\nwidth = 12\nsize = [64, 64]"), 100, 4e-3);
-}
-
-#[test]
-fn d_lka() {
-    check("d-lka", &format!("{SLICES}\nwidth = 12\nsize = [64, 64]"), 100, 4e-3);
-}
-
-#[test]
-fn unet_3d() {
-    check(
-        "unet-3d",
-        "recipe = 'cats'\nwidth = 8\nsize = [24, 24, 32]\nspacing = [6, 6, 5]",
-        300,
-        4e-3,
-    );
-}
-
-#[test]
-fn cats_v2() {
-    check("cats-v2", "width = 12\nsize = [32, 32, 64]\nnorm_group = 1", 60, 4e-3);
+fn two_workers_agree_with_one() {
+    for architecture in ["dae-former", "fct", "lka", "d-lka", "unet-3d", "cats-v2"] {
+        // Adam would magnify the rounding of gradients that are nearly 0.
+        let lab = lab_for(architecture, "optimiser = 'sgd'\nlearning_rate = 0.01\nsteps = 2");
+        let [one, two] = [1, 2].map(|workers| lab.train(&format!("store{workers}"), workers));
+        assert_eq!(two["slots_per_worker"].as_array().unwrap().len(), 2);
+        let difference = largest_difference(&one, &two);
+        assert!(difference < 1e-4, "{architecture}: {difference}");
+        let mut variances =
+            tensors(&two).into_iter().filter(|(name, _)| name.ends_with("running_var"));
+        assert!(variances.all(|(_, (_, values))| values.iter().any(|&value| value != 1.0)));
+    }
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn nnunets_predictions_score_as_nnunet_scored_them() {
 
 #[test]
 #[ignore = "needs WILLIS_SHARED"]
-fn hippocampus_is_learnt_on_nnunets_fold() {
+fn hippocampus_is_learnt_on_nnunets_fold_in_a_long_run() {
     let lab = lab();
     lab.study_of(HIPPOCAMPUS, "run = [0]", "width = 8\nsize = [64, 64]\nbatch = 24\nsteps = 600");
     let run = lab.train("store", 2);
