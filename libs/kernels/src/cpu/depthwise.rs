@@ -1,7 +1,5 @@
 //! Depthwise convolution, with vectors over channels. Weights are (tap, channel).
 
-#![expect(clippy::needless_range_loop, reason = "one index picks a vector in many arrays")]
-
 use std::ops::Range;
 
 use pulp::Simd;

@@ -4,8 +4,6 @@
 //!
 //! Inputs are queries, keys, values and the bias table.
 
-#![expect(clippy::needless_range_loop, reason = "one index picks a vector in many arrays")]
-
 mod backward;
 mod forward;
 mod matrix;
