@@ -1,6 +1,6 @@
 //! The report as one page, without scripts or outside requests.
 
-use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
+use maud::{DOCTYPE, Html, Output, ToHtml, html};
 use willis_scoring::Metric;
 
 use crate::comparison::{LabelResults, Results};
@@ -11,7 +11,7 @@ pub const STYLE: &str = include_str!("style.css");
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 
 /// A whole page in the report's style.
-pub(crate) fn document(title: &str, body: &Markup) -> String {
+pub(crate) fn document(title: &str, body: &Html) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -20,7 +20,7 @@ pub(crate) fn document(title: &str, body: &Markup) -> String {
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="Content-Security-Policy" content=(POLICY);
                 title { (title) }
-                style { (PreEscaped(STYLE)) }
+                style { (Html::from_already_escaped_const(STYLE)) }
             }
             body { (body) }
         }
@@ -48,11 +48,11 @@ pub(crate) fn page(comparison: &Comparison) -> String {
     document(&findings.study, &body)
 }
 
-fn list(class: &str, items: &[String]) -> Markup {
+fn list(class: &str, items: &[String]) -> Html {
     html! { @if !items.is_empty() { ul class=(class) { @for item in items { li { (item) } } } } }
 }
 
-fn table(table: &Table) -> Markup {
+fn table(table: &Table) -> Html {
     let is_text = |column| column < table.text_columns;
     html! {
         .scroll {
@@ -73,13 +73,13 @@ fn table(table: &Table) -> Markup {
     }
 }
 
-impl Render for Standings {
-    fn render(&self) -> Markup {
-        html! { (table(&self.table)) (list("verdicts", &self.conclusions)) }
+impl ToHtml for Standings {
+    fn append_html_to(&self, output: &mut Output) {
+        output.push(html! { (table(&self.table)) (list("verdicts", &self.conclusions)) });
     }
 }
 
-fn evaluation(results: &Results, number: usize) -> Markup {
+fn evaluation(results: &Results, number: usize) -> Html {
     let pictures = &results.evaluation.pictures;
     html! {
         @for label in &results.labels {
@@ -107,7 +107,7 @@ fn evaluation(results: &Results, number: usize) -> Markup {
     }
 }
 
-fn interval_plots(label: &LabelResults) -> Markup {
+fn interval_plots(label: &LabelResults) -> Html {
     let models = label.models.iter().filter(|row| row.role != Role::Reference).filter_map(|row| {
         let dice = &row.metrics[&Metric::Dice];
         Some((row.model.to_owned(), dice.mean?, dice.interval))

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use maud::{Markup, html};
+use maud::{Html, html};
 use serde::{Deserialize, Serialize};
 use willis_imaging::{Grid, Orientation, Plane, Region, Slice, percentile};
 
@@ -155,14 +155,14 @@ impl Picture {
     }
 
     /// What its colours mean.
-    pub fn legend() -> Markup {
+    pub fn legend() -> Html {
         html! {
             "Voxels are " span.right { "right" } ", " span class="false" { "false or mislabelled" } " or " span.missed { "missed" } "."
         }
     }
 
     /// `id` is unique in the page, so that the panels share one copy of the slice.
-    pub fn draw(&self, id: &str) -> Markup {
+    pub fn draw(&self, id: &str) -> Html {
         let [left, right] = if self.plane == Plane::Sagittal { ["P", "A"] } else { ["L", "R"] };
         let ([columns, rows], [across, along]) = (self.size, self.spacing);
         let height = 100.0 * (rows as f64 * along) / (columns as f64 * across);

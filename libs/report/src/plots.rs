@@ -1,6 +1,6 @@
 //! Plots as inline SVG. They take their colours from the page's style.
 
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use crate::{Run, TrainedModel};
 
@@ -44,7 +44,7 @@ impl Axis {
     }
 
     /// As the horizontal axis of an area from `bottom` to `top`.
-    fn below(&self, [bottom, top]: [f64; 2], title: &str) -> Markup {
+    fn below(&self, [bottom, top]: [f64; 2], title: &str) -> Html {
         html! {
             @for &tick in &self.ticks {
                 line.grid x1=(self.at(tick)) x2=(self.at(tick)) y1=(top) y2=(bottom) {}
@@ -55,7 +55,7 @@ impl Axis {
     }
 }
 
-fn figure(caption: &str, [width, height]: [f64; 2], content: Markup) -> Markup {
+fn figure(caption: &str, [width, height]: [f64; 2], content: Html) -> Html {
     html! {
         figure.plot {
             figcaption { (caption) }
@@ -65,7 +65,7 @@ fn figure(caption: &str, [width, height]: [f64; 2], content: Markup) -> Markup {
 }
 
 /// Horizontal lines across [`AREA`], each at a pixel and with a label.
-fn levels(levels: impl Iterator<Item = (f64, String)>) -> Markup {
+fn levels(levels: impl Iterator<Item = (f64, String)>) -> Html {
     html! {
         @for (y, label) in levels {
             line.grid x1=(AREA[0][0]) x2=(AREA[0][1]) y1=(y) y2=(y) {}
@@ -78,12 +78,7 @@ fn levels(levels: impl Iterator<Item = (f64, String)>) -> Markup {
 pub(crate) type Interval = (String, f64, Option<[f64; 2]>);
 
 /// `mark` is a value that is always in view, with a line.
-pub(crate) fn intervals(
-    caption: &str,
-    title: &str,
-    rows: &[Interval],
-    mark: Option<f64>,
-) -> Markup {
+pub(crate) fn intervals(caption: &str, title: &str, rows: &[Interval], mark: Option<f64>) -> Html {
     let left = 24.0
         + CHARACTER_WIDTH * rows.iter().map(|row| row.0.chars().count()).max().unwrap_or(0) as f64;
     let values = rows.iter().flat_map(|&(_, mean, ends)| ends.unwrap_or([mean; 2]));
@@ -118,7 +113,7 @@ pub fn series_class(series: usize) -> String {
 }
 
 /// Overlaid curves, on axes that start at 0.
-pub fn curves(caption: &str, curves: &[Curve]) -> Markup {
+pub fn curves(caption: &str, curves: &[Curve]) -> Html {
     let points = || curves.iter().flat_map(|curve| &curve.points).chain([&[0.0; 2]]);
     let [x, y] = [0, 1].map(|axis| Axis::around(points().map(|point| point[axis]), AREA[axis]));
     let content = html! {
@@ -137,7 +132,7 @@ pub fn curves(caption: &str, curves: &[Curve]) -> Markup {
 }
 
 /// A line for each run.
-pub(crate) fn losses(model: &TrainedModel) -> Markup {
+pub(crate) fn losses(model: &TrainedModel) -> Html {
     let curve = |run: &Run| Curve {
         title: format!("fold {}, seed {}", run.fold, run.seed),
         series: 0,
@@ -150,7 +145,7 @@ pub(crate) fn losses(model: &TrainedModel) -> Markup {
 }
 
 /// On a logarithmic scale, since most slices hold no lesion.
-pub(crate) fn histogram(counts: &[usize]) -> Markup {
+pub(crate) fn histogram(counts: &[usize]) -> Html {
     let ([left, right], [bottom, top]) = (AREA[0], AREA[1]);
     let decades = counts.iter().max().map_or(1, |&most| most.max(1).ilog10() + 1);
     // The scale starts half a decade below 1, so that a single slice shows.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use maud::{Markup, Render, html};
+use maud::{Output, ToHtml, html};
 use serde::Serialize;
 use tonic::Status;
 use willis_imaging::Plane;
@@ -153,17 +153,17 @@ impl SliceView {
     }
 }
 
-impl Render for SliceView {
-    fn render(&self) -> Markup {
-        self.picture.draw(&format!("{}-{}", self.plane, self.slice))
+impl ToHtml for SliceView {
+    fn append_html_to(&self, output: &mut Output) {
+        output.push(self.picture.draw(&format!("{}-{}", self.plane, self.slice)));
     }
 }
 
-impl Render for CaseView {
-    fn render(&self) -> Markup {
+impl ToHtml for CaseView {
+    fn append_html_to(&self, output: &mut Output) {
         let (study, Scored { case, fold, .. }) = (&self.study, &self.scored);
         let own = path(&["studies", study, "cases", &fold.to_string(), case]);
-        html! {
+        output.push(html! {
             // Fetching it again would undo the scrolling.
             .viewer data-still {
                 h1 { a href=(link(&["studies", study])) { (study) } " / " a href=(link(&["studies", study, "cases"])) { "cases" } " / " (case) }
@@ -183,6 +183,6 @@ impl Render for CaseView {
                     }
                 }
             }
-        }
+        });
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use maud::{Markup, Render, html};
+use maud::{Output, ToHtml, html};
 use serde::Serialize;
 use tonic::Status;
 use willis_store::Object;
@@ -73,8 +73,8 @@ pub async fn view(visit: &Visit, study: String) -> Result<CasesView, Status> {
     Ok(CasesView { study: Head::new(visit, &opened), cases })
 }
 
-impl Render for CasesView {
-    fn render(&self) -> Markup {
+impl ToHtml for CasesView {
+    fn append_html_to(&self, output: &mut Output) {
         let study = &self.study.status.study;
         let models =
             distinct(self.cases.iter().flat_map(|case| &case.predictions).map(|own| &*own.model));
@@ -91,7 +91,7 @@ impl Render for CasesView {
                 }
             }
         };
-        html! {
+        output.push(html! {
             (self.study.draw(Some("cases")))
             @if self.cases.is_empty() {
                 p.empty { "No case has been scored. They appear as runs finish." }
@@ -99,6 +99,6 @@ impl Render for CasesView {
                 p.quiet { "Each model's Dice under its first finished seed, before post-processing. The case with the worst comes first." }
                 (table("Cases", &[&["Case", "Fold", "True volume, mL"][..], &models].concat(), 1, rows))
             }
-        }
+        });
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use maud::{Markup, Render, html};
+use maud::{Html, Output, ToHtml, html};
 use serde::Serialize;
 use tonic::Status;
 use willis_proto::{StudyStatus, WorkerStatus};
@@ -41,12 +41,12 @@ pub async fn view(visit: &Visit, (): ()) -> Result<ClusterView, Status> {
     Ok(ClusterView { studies, workers: all.cluster().look().workers(Instant::now()), queue })
 }
 
-fn study_link(study: &str) -> Markup {
+fn study_link(study: &str) -> Html {
     html! { a href=(link(&["studies", study])) { (study) } }
 }
 
-impl Render for ClusterView {
-    fn render(&self) -> Markup {
+impl ToHtml for ClusterView {
+    fn append_html_to(&self, output: &mut Output) {
         let studies = html! {
             @for own in &self.studies {
                 tr {
@@ -81,7 +81,7 @@ impl Render for ClusterView {
                 }
             }
         };
-        html! {
+        output.push(html! {
             h1 { "Cluster" }
             h2 { "Studies" }
             @if self.studies.is_empty() {
@@ -101,6 +101,6 @@ impl Render for ClusterView {
             } @else {
                 (table("Queue", &["Study", "Runs", "Why they wait"], 3, queue))
             }
-        }
+        });
     }
 }

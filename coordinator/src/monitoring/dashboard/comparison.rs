@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use maud::{Markup, Render, html};
+use maud::{Output, ToHtml, html};
 use serde::Serialize;
 use tonic::Status;
 use willis_proto::RunStatus;
@@ -85,13 +85,13 @@ fn evaluation(study: &Study, runs: &[(&RunStatus, Arc<Saved>)]) -> Option<Evalua
     })
 }
 
-impl Render for ComparisonView {
-    fn render(&self) -> Markup {
-        html! {
+impl ToHtml for ComparisonView {
+    fn append_html_to(&self, output: &mut Output) {
+        output.push(html! {
             @for own in &self.standings { (own) }
             @if self.standings.is_empty() {
                 p.empty { @if self.is_final { "Every case was trained on, so none is scored." } @else { "It fills in as runs finish." } }
             }
-        }
+        });
     }
 }

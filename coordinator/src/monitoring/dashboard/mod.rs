@@ -24,7 +24,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Router, middleware};
-use maud::Render;
+use maud::ToHtml;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
@@ -102,7 +102,7 @@ impl Dashboard {
 }
 
 /// `make` takes the parts of the path.
-fn view<P: DeserializeOwned + Send + 'static, V: Render + Serialize>(
+fn view<P: DeserializeOwned + Send + 'static, V: ToHtml + Serialize>(
     make: impl AsyncFn(&Visit, P) -> Result<V, Status> + Copy + Send + Sync + 'static,
 ) -> MethodRouter<Arc<Dashboard>> {
     get(
@@ -117,7 +117,7 @@ fn view<P: DeserializeOwned + Send + 'static, V: Render + Serialize>(
                     .map_err(|_| Status::unavailable("the store or the data does not answer"))??;
                 Ok::<_, Refusal>(match form {
                     Form::Json => as_json(&view),
-                    Form::Html => Html(view.render().into_string()).into_response(),
+                    Form::Html => Html(view.to_html().into_string()).into_response(),
                 })
             })
         },

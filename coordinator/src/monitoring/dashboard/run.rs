@@ -1,6 +1,6 @@
 //! A run: its curves, its gangs and its log.
 
-use maud::{Markup, Render, html};
+use maud::{Html, Output, ToHtml, html};
 use serde::Serialize;
 use tonic::Status;
 use willis_proto::{LogLine, RunStatus};
@@ -40,7 +40,7 @@ pub async fn view(
 }
 
 impl RunView {
-    fn plots(&self) -> Markup {
+    fn plots(&self) -> Html {
         let points = &self.points;
         let single = |caption: &str, of: fn(&Point) -> Option<f64>| {
             plot(caption, vec![curve(caption.into(), 0, points, of)])
@@ -62,7 +62,7 @@ impl RunView {
         }
     }
 
-    fn gangs(&self) -> Markup {
+    fn gangs(&self) -> Html {
         let rows = html! {
             @for own in &self.generations {
                 tr {
@@ -87,10 +87,10 @@ impl RunView {
     }
 }
 
-impl Render for RunView {
-    fn render(&self) -> Markup {
+impl ToHtml for RunView {
+    fn append_html_to(&self, output: &mut Output) {
         let run = &self.run;
-        html! {
+        output.push(html! {
             (self.study.draw(Some(&run.name())))
             dl.facts {
                 div { dt { "This run" } dd #run-state { (badge(&run.state)) } }
@@ -119,6 +119,6 @@ impl Render for RunView {
                     }
                 }
             }
-        }
+        });
     }
 }

@@ -1,6 +1,6 @@
 //! A study: its runs as a grid, and their curves on top of each other.
 
-use maud::{Markup, Render, html};
+use maud::{Html, Output, ToHtml, html};
 use serde::Serialize;
 use tonic::Status;
 use willis_proto::RunStatus;
@@ -32,7 +32,7 @@ pub async fn view(visit: &Visit, study: String) -> Result<StudyView, Status> {
 }
 
 impl StudyView {
-    fn grid(&self, models: &[&str]) -> Markup {
+    fn grid(&self, models: &[&str]) -> Html {
         let (study, runs) = (&self.study.status.study, || self.runs.iter().map(|own| &own.status));
         let folds = distinct(runs().map(|run| run.fold));
         let titles: Vec<_> = folds.iter().map(|fold| format!("Fold {fold}")).collect();
@@ -51,7 +51,7 @@ impl StudyView {
         html! { .runs { (table("Runs", &header, header.len(), rows)) } }
     }
 
-    fn overlay(&self, caption: &str, models: &[&str], of: fn(&Point) -> Option<f64>) -> Markup {
+    fn overlay(&self, caption: &str, models: &[&str], of: fn(&Point) -> Option<f64>) -> Html {
         let curves = self.runs.iter().map(|RunCurves { status, points }| {
             let series = models.iter().position(|&own| own == status.model).unwrap_or(0);
             curve(status.name(), series, points, of)
@@ -60,7 +60,7 @@ impl StudyView {
     }
 }
 
-fn cell(study: &str, run: &RunStatus) -> Markup {
+fn cell(study: &str, run: &RunStatus) -> Html {
     let words = match (&*run.state, run.seconds_left) {
         ("training", Some(left)) => {
             format!("{}%, {} left", 100 * run.step / run.steps.max(1), duration(left))
@@ -76,11 +76,11 @@ fn cell(study: &str, run: &RunStatus) -> Markup {
     }
 }
 
-impl Render for StudyView {
-    fn render(&self) -> Markup {
+impl ToHtml for StudyView {
+    fn append_html_to(&self, output: &mut Output) {
         let study = &self.study.status.study;
         let models = distinct(self.runs.iter().map(|run| &*run.status.model));
-        html! {
+        output.push(html! {
             (self.study.draw(None))
             @if self.runs.is_empty() {
                 p.empty { "It has no runs to show." }
@@ -95,6 +95,6 @@ impl Render for StudyView {
                 // Its statistics take longer than all the rest.
                 section #comparison data-source=(path(&["studies", study, "comparison"])) { p.empty { "Loading…" } }
             }
-        }
+        });
     }
 }

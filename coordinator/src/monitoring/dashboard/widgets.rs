@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use maud::{Markup, html};
+use maud::{Html, html};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use willis_proto::{RunStatus, StudyStatus};
@@ -37,7 +37,7 @@ impl Head {
     }
 
     /// `title` is that of a page below the study's own.
-    pub fn draw(&self, title: Option<&str>) -> Markup {
+    pub fn draw(&self, title: Option<&str>) -> Html {
         let StudyStatus { study, state, reason, owner, .. } = &self.status;
         let action = |name| path(&["actions", study, name]);
         html! {
@@ -72,7 +72,7 @@ pub fn run_link(study: &str, run: &RunStatus) -> String {
     link(&["studies", study, "runs", &run.model, &run.fold.to_string(), &run.seed.to_string()])
 }
 
-pub fn badge(state: &str) -> Markup {
+pub fn badge(state: &str) -> Html {
     html! { b.state data-state=(state) { (state) } }
 }
 
@@ -96,7 +96,7 @@ pub fn duration(seconds: f64) -> String {
 }
 
 /// Of seconds since 1970. The script turns it into local time.
-pub fn moment(seconds: f64) -> Markup {
+pub fn moment(seconds: f64) -> Html {
     // The formatter ends with the year 9999.
     let since = Duration::try_from_secs_f64(seconds.min(1e11)).unwrap_or_default();
     let text = humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + since).to_string();
@@ -104,7 +104,7 @@ pub fn moment(seconds: f64) -> Markup {
 }
 
 /// The first `text_columns` of a table hold no numbers. A wide one can be scrolled by keyboard.
-pub fn table(name: &str, header: &[&str], text_columns: usize, rows: Markup) -> Markup {
+pub fn table(name: &str, header: &[&str], text_columns: usize, rows: Html) -> Html {
     html! {
         .scroll tabindex="0" role="region" aria-label=(name) {
             table {
@@ -126,7 +126,7 @@ pub fn curve(
 }
 
 /// Or a note in its place, if none of the curves has a point.
-pub fn plot(caption: &str, mut curves: Vec<Curve>) -> Markup {
+pub fn plot(caption: &str, mut curves: Vec<Curve>) -> Html {
     curves.retain(|own| !own.points.is_empty());
     if curves.is_empty() {
         return html! { figure.plot { figcaption { (caption) } p.empty { "Nothing has been measured." } } };
@@ -134,7 +134,7 @@ pub fn plot(caption: &str, mut curves: Vec<Curve>) -> Markup {
     willis_report::curves(caption, &curves)
 }
 
-pub fn legend(series: &[&str]) -> Markup {
+pub fn legend(series: &[&str]) -> Html {
     html! { p.legend { @for (index, name) in series.iter().enumerate() { span class=(series_class(index)) { (name) } } } }
 }
 
