@@ -284,6 +284,8 @@ fn inputs_large_enough_for_several_passes_blocks_and_splits() {
     check_convolutions([2, 1, 61, 47], [8, 20], SAME);
     check_convolutions([1, 1, 29, 30], [224, 96], SAME);
     check_convolutions([3, 1, 61, 47], [16, 32], SAME);
+    check_convolutions([2, 1, 31, 29], [350, 550], [FLAT; 3]);
+    check_convolutions([2, 1, 41, 43], [70, 100], [FLAT, [3, 2, 1, 1], [3, 1, 2, 2]]);
     check(|kernels| attention(kernels, [1, 100, 2100, 2, 8], false));
     check(|kernels| attention(kernels, [2, 450, 450, 1, 40], true));
     check(|kernels| attention(kernels, [2, 343, 343, 2, 4], true));
@@ -390,6 +392,13 @@ fn the_number_of_threads_changes_no_bit() {
             [
                 convolution(kernels, Kernels::conv, [x, [32, 1, 3, 3, 16]], 32, window(SAME)),
                 convolution(kernels, Kernels::depthwise, [x, [16, 1, 3, 3, 1]], 16, window(SAME)),
+                convolution(
+                    kernels,
+                    Kernels::conv,
+                    [x, [330, 1, 1, 1, 16]],
+                    330,
+                    window([FLAT; 3]),
+                ),
                 norm(kernels, random("x", x), 2),
                 attention(kernels, [40, 49, 49, 3, 8], true),
             ]

@@ -90,7 +90,7 @@ pub fn convolve<S: Simd>(
                 || {
                     let (mut targets, mut table) = (Vec::new(), Vec::new());
                     let row_len = pixels.len().next_multiple_of(ROWS);
-                    gather.target_indices(pixels.clone(), &mut targets);
+                    gather.target_table(&result, pixels.clone(), 0, &mut targets);
                     gather.source_table(
                         [source, &zeros],
                         &gather.taps,
@@ -102,7 +102,7 @@ pub fn convolve<S: Simd>(
                     let mut spare = zeros.clone();
                     for (tile, targets) in targets.chunks(ROWS).enumerate() {
                         let mut sums = [spare.as_mut_ptr(); ROWS];
-                        sums.iter_mut().zip(targets).for_each(|(sum, &own)| *sum = result.at(own));
+                        sums[..targets.len()].copy_from_slice(targets);
                         let sums = [[bias.as_ptr().cast_mut(); ROWS], sums];
                         for_stretches!(simd, channels, |places| {
                             let terms = weights.iter().enumerate().map(|(tap, weights)| {

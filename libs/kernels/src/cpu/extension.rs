@@ -25,7 +25,11 @@ impl Values {
 
     /// Copies only if the values are shared.
     pub fn into_vec(self) -> Vec<f32> {
-        self.0.into_data().try_into_vec().expect("32-bit floats")
+        match self.0.is_unique() {
+            true => self.0.into_data().try_into_vec().expect("32-bit floats"),
+            // Burn would copy them twice, on one thread.
+            false => super::joined(&[self]),
+        }
     }
 }
 

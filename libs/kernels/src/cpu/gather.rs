@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::Uninitialised;
 use crate::points;
 use crate::window::{ConvShape, Direction, Side};
 
@@ -81,13 +82,20 @@ impl Gather {
         self.samples * self.lattice.iter().product::<usize>()
     }
 
-    /// For each of `pixels`, the index of its first channel in the target.
-    pub fn target_indices(&self, pixels: Range<usize>, indices: &mut Vec<usize>) {
-        indices.clear();
+    /// For each of `pixels`, the address of one of its channels in the target.
+    #[inline(always)]
+    pub fn target_table(
+        &self,
+        target: &Uninitialised,
+        pixels: Range<usize>,
+        channel: usize,
+        table: &mut Vec<*mut f32>,
+    ) {
+        table.clear();
         self.for_each_row(pixels, |sample, [depth, row], columns| {
             let place = |axis: usize, at: usize| self.origin[axis] + at * self.target_step[axis];
-            let line = line_start(self.target, sample, [place(0, depth), place(1, row)]);
-            indices.extend(columns.map(|column| line + place(2, column) * self.target.channels));
+            let line = line_start(self.target, sample, [place(0, depth), place(1, row)]) + channel;
+            table.extend(columns.map(|own| target.at(line + place(2, own) * self.target.channels)));
         });
     }
 

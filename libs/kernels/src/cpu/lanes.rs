@@ -20,6 +20,13 @@ impl<S: Simd> Place<S> {
         Self { simd, start: index * S::F32_LANES, whole: true }
     }
 
+    /// That of the vector with this index in a row of `len` values. It may lie beyond the row.
+    #[inline(always)]
+    pub fn of(simd: S, index: usize, len: usize) -> Self {
+        let start = index * S::F32_LANES;
+        Self { simd, start: start.min(len), whole: start + S::F32_LANES <= len }
+    }
+
     /// As [`Self::load`], without a check.
     ///
     /// # Safety
@@ -124,6 +131,19 @@ macro_rules! for_stretches {
     }};
 }
 pub(super) use for_stretches;
+
+/// A loop of at most 8 rounds, written out. The compiler leaves nested loops rolled by itself, and
+/// then keeps their vectors in memory.
+macro_rules! unrolled {
+    (for $i:ident in 0..$len:tt $body:block) => {
+        assert!($len <= 8);
+        unrolled!($i, $len, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($i:ident, $len:tt, $body:block, $($round:literal)*) => {
+        $(let $i: usize = $round; if $i < $len $body)*
+    };
+}
+pub(super) use unrolled;
 
 /// The sum of the products of the pairs that `factors` gives for each vector.
 #[inline(always)]

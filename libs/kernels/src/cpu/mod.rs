@@ -1,12 +1,13 @@
 //! The tuned operations for the CPU. `operations` ties them to Burn through `extension`; the other
 //! files work on slices.
 //!
-//! Work is cut into tasks by shape alone, and partial sums are added in a fixed order, so that
+//! Sums are cut by shape alone, and their parts are added in a fixed order, so that
 //! results are the same bit for bit on any number of threads.
 
 #![expect(unsafe_code, reason = "register tiles read through pointer tables, into fresh memory")]
 
 mod activation;
+mod ahead;
 mod attention;
 mod channels;
 mod conv;
@@ -30,6 +31,8 @@ use std::ops::Deref;
 
 use pulp::{Arch, Simd};
 use rayon::prelude::*;
+
+use self::lanes::task_len;
 
 /// Compiles `work` with these vector instructions. That reaches only what is inlined into it, so
 /// the closure and all that it calls in a hot loop are `#[inline(always)]`. The `FnOnce` bound
@@ -64,7 +67,8 @@ fn joined(parts: &[impl Deref<Target = [f32]> + Sync]) -> Vec<f32> {
         let places: Option<Vec<_>> =
             parts.iter().map(|part| rest.split_off_mut(..part.len())).collect();
         places.expect("the lengths add up").into_par_iter().zip(parts).for_each(|(place, part)| {
-            place.write_copy_of_slice(part);
+            let pieces = place.par_chunks_mut(task_len(1)).zip(part.par_chunks(task_len(1)));
+            pieces.for_each(|(place, piece)| _ = place.write_copy_of_slice(piece));
         });
     };
     // SAFETY: the parts fill the buffer.

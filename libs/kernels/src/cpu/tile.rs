@@ -4,8 +4,11 @@ use std::ops::Range;
 
 use pulp::Simd;
 
-/// `ROWS` rows of `VECTORS` vectors.
-pub type Tile<S, const ROWS: usize, const VECTORS: usize> = [[<S as Simd>::f32s; VECTORS]; ROWS];
+use super::ahead::fetch;
+
+/// A row of a tile, or of a packed matrix.
+pub type Row<S, const VECTORS: usize> = [<S as Simd>::f32s; VECTORS];
+pub type Tile<S, const ROWS: usize, const VECTORS: usize> = [Row<S, VECTORS>; ROWS];
 
 /// Runs `$body` with the constants of the largest tile that the registers hold and `$channels` fill.
 macro_rules! with_tile {
@@ -33,6 +36,19 @@ pub fn pieces(len: usize, piece_len: usize) -> impl Iterator<Item = Range<usize>
     (0..len).step_by(piece_len).map(move |start| start..len.min(start + piece_len))
 }
 
+/// `0..len` in pieces of nearly equal length: at most `most`, rounded up to a multiple of `unit`.
+pub fn even_pieces(
+    len: usize,
+    most: usize,
+    unit: usize,
+) -> impl Iterator<Item = Range<usize>> + Clone {
+    pieces(len, len.div_ceil(len.div_ceil(most)).next_multiple_of(unit))
+}
+
+pub fn shifted(range: Range<usize>, by: usize) -> Range<usize> {
+    range.start + by..range.end + by
+}
+
 /// Adds the product of a matrix that is read value by value and one that is read by vectors:
 /// `tile[r] += rows[r][k * step] * columns[k]`, for each `k`.
 ///
@@ -54,6 +70,34 @@ pub unsafe fn multiply_add<S: Simd, const ROWS: usize, const VECTORS: usize>(
                 tile[r][v] = simd.mul_add_e_f32s(value, vectors[v], tile[r][v]);
             }
         }
+    }
+}
+
+/// As [`multiply_add`], and fetches one of `lines` for every two terms. Faster than that, the
+/// fetches would queue up and stall the arithmetic.
+///
+/// # Safety
+/// As for [`multiply_add`].
+#[inline(always)]
+pub unsafe fn multiply_add_fetching<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    tile: &mut Tile<S, ROWS, VECTORS>,
+    rows: [*const f32; ROWS],
+    step: usize,
+    columns: &[Row<S, VECTORS>],
+    lines: &mut std::slice::Iter<*const f32>,
+) {
+    let ((pairs, last), from) =
+        (columns.as_chunks::<2>(), |k: usize| rows.map(|row| row.wrapping_add(k * step)));
+    // SAFETY: the caller's promise.
+    unsafe {
+        for (index, pair) in pairs.iter().enumerate() {
+            if let Some(&line) = lines.next() {
+                fetch(line);
+            }
+            multiply_add(simd, tile, from(2 * index), step, pair);
+        }
+        multiply_add(simd, tile, from(2 * pairs.len()), step, last);
     }
 }
 

@@ -82,6 +82,19 @@ impl Scope<'_> {
         self.weighted(Kernels::depthwise, [channels, 1], channels, kernel, self.axes)
     }
 
+    /// `x + depthwise(x)`, for a kernel that keeps the map's size. Adding 1 to the middle tap spares
+    /// a pass over the map in each direction.
+    pub fn residual_depthwise(&self, channels: usize, kernel: Kernel) -> Layer {
+        let operation: Operation = |kernels, x, weight, bias, window| {
+            let [_, depth, rows, columns, _] = weight.dims();
+            let mut identity = vec![0.0; depth * rows * columns];
+            identity[depth * rows * columns / 2] = 1.0;
+            let identity = kernels.constant(&identity, [1, depth, rows, columns, 1], &x.device());
+            kernels.depthwise(x, weight + identity, bias, window)
+        };
+        self.weighted(operation, [channels, 1], channels, kernel, self.axes)
+    }
+
     /// A linear map of each pixel, stored as a convolution with one tap.
     pub fn pointwise(&self, channels: [usize; 2]) -> Layer {
         self.conv(channels, Kernel::new(1))

@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 use burn::tensor::activation::leaky_relu;
-use willis_kernels::NORM_EPSILON;
+use willis_kernels::{Activation, NORM_EPSILON, Window};
 
 use super::Bias;
 use crate::init::{ONE, ZERO};
@@ -63,8 +63,16 @@ impl Scope<'_> {
             let Some(training) = &pass.training else {
                 let [mean, variance] = running.map(|param| pass.get(param, &x));
                 let gain = scale / (variance + NORM_EPSILON).sqrt();
-                let y = x * gain.clone().unsqueeze() + (shift - mean * gain).unsqueeze();
-                return if slope == 1.0 { y } else { leaky_relu(y, slope.into()) };
+                let shift = shift - mean * gain.clone();
+                // A kernel of one tap scales and shifts in a single pass.
+                let (weight, window) =
+                    (gain.reshape([-1, 1, 1, 1, 1]), Window::new([1; 3], [0; 3]));
+                let y = pass.kernels.depthwise(x, weight, Some(shift), window);
+                return match slope {
+                    1.0 => y,
+                    0.0 => pass.kernels.activate(y, Activation::Relu),
+                    _ => leaky_relu(y, slope.into()),
+                };
             };
             let ([samples, depth, rows, columns, _], group) = (x.dims(), training.norm_group);
             let (y, moments) = pass.kernels.normalise(x, [scale, shift], group, slope);

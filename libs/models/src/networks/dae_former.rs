@@ -104,7 +104,7 @@ fn skip_fusion(scope: &Scope, width: usize) -> Merge {
 fn feed_forward(scope: &Scope, width: usize, hidden: usize) -> Layer {
     scope.chain([
         scope.at("fc1").linear([width, hidden], Bias::Learned),
-        residual(scope.at("dwconv.dwconv").depthwise(hidden, Kernel::new(3))),
+        scope.at("dwconv.dwconv").residual_depthwise(hidden, Kernel::new(3)),
         scope.at("norm1").layer_norm(hidden),
         activation(Gelu),
         scope.at("fc2").linear([hidden, width], Bias::Learned),

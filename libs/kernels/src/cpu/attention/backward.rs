@@ -5,11 +5,11 @@ use std::ops::Range;
 use pulp::{Simd, bytemuck};
 use rayon::prelude::*;
 
-use super::matrix::{Effect, Row, View, multiply, row, zeros};
+use super::matrix::{Effect, View, multiply, row, zeros};
 use super::{BLOCK_KEYS, BLOCK_QUERIES, Head, Layer, PackedTable};
 use crate::cpu::activation::exp_of_negative;
 use crate::cpu::lanes::sum_of_products;
-use crate::cpu::tile::pieces;
+use crate::cpu::tile::{Row, pieces};
 use crate::cpu::{Uninitialised, vectorised};
 
 /// The groups are split into at most this many tasks per head, each with its own bias gradient.

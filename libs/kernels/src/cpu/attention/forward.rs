@@ -5,10 +5,10 @@ use std::ops::Range;
 use pulp::{Simd, bytemuck};
 use rayon::prelude::*;
 
-use super::matrix::{Effect, Row, multiply, zeros};
+use super::matrix::{Effect, multiply, zeros};
 use super::{BLOCK_KEYS, BLOCK_QUERIES, Head, Layer, PackedTable};
 use crate::cpu::activation::exp_of_negative;
-use crate::cpu::tile::pieces;
+use crate::cpu::tile::{Row, pieces};
 use crate::cpu::{Uninitialised, vectorised};
 
 /// Of a panel's queries, over the keys so far.

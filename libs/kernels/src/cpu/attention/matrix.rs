@@ -5,11 +5,8 @@ use std::ops::Range;
 use pulp::Simd;
 use pulp::bytemuck::{self, Zeroable};
 
-use crate::cpu::tile::{Tile, multiply_add};
+use crate::cpu::tile::{Row, Tile, multiply_add};
 use crate::cpu::{Uninitialised, vectorised};
-
-/// A row of a packed matrix.
-pub type Row<S, const VECTORS: usize> = [<S as Simd>::f32s; VECTORS];
 
 /// The most rows in a tile.
 const MAX_ROWS: usize = 8;

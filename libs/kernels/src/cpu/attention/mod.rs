@@ -14,8 +14,8 @@ use std::sync::Arc;
 use pulp::Simd;
 use rayon::prelude::*;
 
-use self::matrix::{Effect, Row, View, multiply};
-use super::tile::pieces;
+use self::matrix::{Effect, View, multiply};
+use super::tile::{Row, pieces};
 use crate::ACROSS_REGIONS;
 
 /// The keys whose scores with one panel stay in the L1 cache. A whole number of tiles.

@@ -4,14 +4,19 @@
 //!
 //! Weights are (output channel, tap, input channel) in both directions.
 
+#![expect(clippy::needless_range_loop, reason = "one index picks a vector in many arrays")]
+
+mod block;
 mod pack;
 mod product;
+mod transpose;
 mod weight_gradient;
 mod winograd;
 
 use pulp::Arch;
 use rayon::prelude::*;
 
+use self::pack::Weights;
 use super::with_simd;
 use crate::window::{ConvShape, Direction};
 
@@ -26,9 +31,10 @@ pub fn convolve(
 ) -> Vec<f32> {
     assert_eq!(weight.len(), shape.output.channels * shape.weights_per_output());
     assert_eq!(bias.len(), shape.source_and_target(direction).1.channels);
+    let weights = Weights { values: weight, shape, direction };
     with_simd!(arch, |simd| match winograd::suits(shape) {
-        true => winograd::convolve(simd, shape, direction, [source, weight, bias]),
-        false => product::convolve(simd, shape, direction, [source, weight, bias]),
+        true => winograd::convolve(simd, weights, source, bias),
+        false => product::convolve(simd, weights, source, bias),
     })
 }
 

@@ -1,55 +1,87 @@
 //! Laying out weights for the register tiles.
 
-use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use pulp::Simd;
-use pulp::bytemuck::{self, Zeroable};
-use rayon::prelude::*;
+use pulp::bytemuck::Zeroable;
 
-use crate::cpu::written;
+use super::transpose::{MAX_LANES, transposed};
+use crate::cpu::ahead::Ahead;
+use crate::cpu::lanes::Place;
+use crate::cpu::tile::{Row, pieces, shifted};
 use crate::window::{ConvShape, Direction};
 
-/// Source channels that are laid out at a time, so that a transposition stays in the L1 cache.
-const BLOCK_CHANNELS: usize = 32;
+/// A convolution's weights, as one direction sees them.
+#[derive(Clone, Copy)]
+pub struct Weights<'a> {
+    pub values: &'a [f32],
+    pub shape: &'a ConvShape,
+    pub direction: Direction,
+}
 
-/// The weights in the order that tiles read them: by panel, tap and source channel, with the
-/// panel's target channels side by side and zeros after the last.
-pub fn pack<S: Simd, const VECTORS: usize>(
-    shape: &ConvShape,
-    direction: Direction,
-    weight: &[f32],
-) -> Vec<[S::f32s; VECTORS]> {
-    let (source, target) = shape.source_and_target(direction);
-    let (width, per_output) = (VECTORS * S::F32_LANES, shape.weights_per_output());
-    let taps = per_output / shape.input.channels;
-    let (source_stride, target_stride) = match direction {
-        Direction::Forward => (1, per_output),
-        Direction::Transposed => (per_output, 1),
-    };
-    let zeros = [[S::f32s::zeroed(); VECTORS]; BLOCK_CHANNELS];
-    let fill = |(index, entries): (usize, &mut [MaybeUninit<[S::f32s; VECTORS]>])| {
-        let (first, tap) = (index / taps * width, index % taps);
-        let count = width.min(target.channels - first);
-        let weights = &weight[first * target_stride + tap * shape.input.channels..];
-        for (block, entries) in entries.chunks_mut(BLOCK_CHANNELS).enumerate() {
-            let entries = entries.write_copy_of_slice(&zeros[..entries.len()]);
-            let values: &mut [f32] = bytemuck::cast_slice_mut(entries.as_flattened_mut());
-            let weights = &weights[block * BLOCK_CHANNELS * source_stride..];
-            if target_stride == 1 {
-                for (channel, entry) in values.chunks_exact_mut(width).enumerate() {
-                    entry[..count].copy_from_slice(&weights[channel * source_stride..][..count]);
+impl Weights<'_> {
+    #[inline(always)]
+    fn start(&self, output: usize, tap: usize) -> usize {
+        output * self.shape.weights_per_output() + tap * self.shape.input.channels
+    }
+
+    /// Those of one output channel and one tap, for some input channels.
+    #[inline(always)]
+    fn run(&self, output: usize, tap: usize, inputs: &Range<usize>) -> &[f32] {
+        &self.values[self.start(output, tap)..][inputs.clone()]
+    }
+
+    /// Appends a row for each of some source channels, with one panel's target channels side by side
+    /// and zeros after the last.
+    #[inline(always)]
+    pub fn pack<S: Simd, const VECTORS: usize>(
+        &self,
+        simd: S,
+        tap: usize,
+        [sources, targets]: [&Range<usize>; 2],
+        packed: &mut Vec<Row<S, VECTORS>>,
+    ) {
+        let zero = S::f32s::zeroed();
+        if self.direction == Direction::Transposed {
+            for source in sources.clone() {
+                let (run, mut row) = (self.run(source, tap, targets), [zero; VECTORS]);
+                for (v, vector) in row.iter_mut().enumerate() {
+                    *vector = Place::of(simd, v, run.len()).load(run);
                 }
-            } else {
-                for lane in 0..count {
-                    let entries = values.chunks_exact_mut(width);
-                    entries
-                        .zip(&weights[lane * target_stride..])
-                        .for_each(|(own, &weight)| own[lane] = weight);
+                packed.push(row);
+            }
+            return;
+        }
+        let stride = self.shape.weights_per_output();
+        for part in pieces(sources.len(), S::F32_LANES) {
+            let (part, mut rows) = (shifted(part, sources.start), [[zero; VECTORS]; MAX_LANES]);
+            for (v, own) in pieces(targets.len(), S::F32_LANES).enumerate() {
+                let (own, mut square) = (shifted(own, targets.start), [zero; MAX_LANES]);
+                if [own.len(), part.len()] == [S::F32_LANES; 2] {
+                    let values = &self.values[self.start(own.start, tap) + part.start..];
+                    for lane in 0..S::F32_LANES {
+                        square[lane] = Place::whole(simd, 0).load(&values[lane * stride..]);
+                    }
+                } else {
+                    for (vector, target) in square.iter_mut().zip(own) {
+                        *vector = simd.partial_load_f32s(self.run(target, tap, &part));
+                    }
+                }
+                let square = transposed(simd, square);
+                for lane in 0..S::F32_LANES {
+                    rows[lane][v] = square[lane];
                 }
             }
+            packed.extend_from_slice(&rows[..part.len()]);
         }
-    };
-    let len = target.channels.div_ceil(width) * taps * source.channels;
-    // SAFETY: `fill` writes every entry of its part.
-    unsafe { written(len, |all| all.par_chunks_mut(source.channels).enumerate().for_each(fill)) }
+    }
+
+    /// Notes what [`Self::pack`] will read, for any number of panels.
+    pub fn foresee(&self, tap: usize, [sources, targets]: [&Range<usize>; 2], ahead: &mut Ahead) {
+        let [inputs, outputs] = match self.direction {
+            Direction::Forward => [sources, targets],
+            Direction::Transposed => [targets, sources],
+        };
+        ahead.add(outputs.clone().map(|own| self.run(own, tap, inputs).as_ptr()), inputs.len());
+    }
 }

@@ -1,4 +1,5 @@
-//! Any convolution, in either direction: tiles of a few pixels by a panel of target channels.
+//! Any convolution, in either direction. The product's rows are pixels, its terms are taps and source
+//! channels, and its columns are target channels.
 
 use std::ops::Range;
 
@@ -6,142 +7,141 @@ use pulp::Simd;
 use pulp::bytemuck::{self, Zeroable};
 use rayon::prelude::*;
 
-use super::pack::pack;
+use super::block::{BLOCK_ROWS, Block, Cutting, FAR_CHANNELS, PASS_TERMS, Panels, rectangles};
+use super::pack::Weights;
+use crate::cpu::ahead::{Ahead, LINE};
 use crate::cpu::gather::Gather;
-use crate::cpu::tile::{Tile, copy_short, multiply_add, with_tile};
+use crate::cpu::tile::{even_pieces, pieces, shifted, with_tile};
 use crate::cpu::{Uninitialised, vectorised};
-use crate::window::{ConvShape, Direction};
 
-/// The most pixels in a task. Each panel of weights is fetched once for all of them.
-const BLOCK_PIXELS: usize = 240;
-/// The most weights, in bytes, that a block's tiles pass over in turn; they stay in the L2 cache.
-const PASS_BYTES: usize = 160 << 10;
+/// The most pixels in a task, which packs its weights once for all of them.
+const TASK_PIXELS: usize = 1200;
 
-pub fn convolve<S: Simd>(
-    simd: S,
-    shape: &ConvShape,
-    direction: Direction,
-    [source, weight, bias]: [&[f32]; 3],
-) -> Vec<f32> {
-    let product = Product { shape, direction, source, weight, bias };
-    with_tile!(S, bias.len(), |ROWS, VECTORS| product.run::<S, ROWS, VECTORS>(simd))
+pub fn convolve<S: Simd>(simd: S, weights: Weights, source: &[f32], bias: &[f32]) -> Vec<f32> {
+    let (from, target) = weights.shape.source_and_target(weights.direction);
+    let result = Uninitialised::new(weights.shape.samples * target.values());
+    let product = Product { weights, source, bias, zeros: vec![0.0; from.channels], result };
+    with_tile!(S, bias.len(), |ROWS, VECTORS| product.run::<S, ROWS, VECTORS>(simd));
+    // SAFETY: the lattices hold every pixel, and the rectangles cover each lattice.
+    unsafe { product.result.finish() }
 }
 
 struct Product<'a> {
-    shape: &'a ConvShape,
-    direction: Direction,
+    weights: Weights<'a>,
     source: &'a [f32],
-    weight: &'a [f32],
     bias: &'a [f32],
+    zeros: Vec<f32>,
+    result: Uninitialised,
 }
 
-/// Reused from task to task.
-#[derive(Default)]
-struct Scratch {
-    sources: Vec<*const f32>,
-    targets: Vec<usize>,
-}
-
-/// One panel of target channels, for some pixels of one lattice.
-struct Task<'a, V> {
+/// Some target channels of some pixels of one lattice.
+struct Task<'a> {
     gather: &'a Gather,
     pixels: Range<usize>,
     channels: Range<usize>,
-    /// By tap and source channel.
-    panel: &'a [V],
+}
+
+/// The terms that are packed at a time: some source channels of some of the lattice's taps.
+struct Pass {
+    taps: Range<usize>,
+    channels: Range<usize>,
+}
+
+/// A lattice that no tap lands on still takes a pass, to write the bias.
+fn passes(gather: &Gather) -> Vec<Pass> {
+    let (taps, depth) = (gather.taps.len(), gather.source.channels);
+    let of_taps = |own: Range<usize>| {
+        even_pieces(depth, PASS_TERMS, LINE)
+            .map(move |channels| Pass { taps: own.start..own.end.min(taps), channels })
+    };
+    even_pieces(taps.max(1), (PASS_TERMS / depth).max(1), 1).flat_map(of_taps).collect()
 }
 
 impl Product<'_> {
-    fn run<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S) -> Vec<f32> {
-        let (source, target) = self.shape.source_and_target(self.direction);
-        let width = VECTORS * S::F32_LANES;
-        let packed = pack::<S, VECTORS>(self.shape, self.direction, self.weight);
-        let panels: Vec<_> = packed.chunks_exact(self.weight.len() / target.channels).collect();
-        let gathers = Gather::all(self.shape, self.direction);
-
-        // Neighbouring tasks read the same source pixels, which are then still in cache.
-        let blocks = gathers[0].pixels().div_ceil(BLOCK_PIXELS);
-        let block_len = gathers[0].pixels().div_ceil(blocks).next_multiple_of(ROWS);
-        let task = |index: usize| {
-            let (rest, panel) = (index / panels.len(), index % panels.len());
-            let (block, gather) = (rest / gathers.len(), &gathers[rest % gathers.len()]);
-            Task {
-                gather,
-                pixels: block * block_len..gather.pixels().min((block + 1) * block_len),
-                channels: panel * width..target.channels.min((panel + 1) * width),
-                panel: panels[panel],
-            }
+    fn run<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S) {
+        let gathers = Gather::all(self.weights.shape, self.weights.direction);
+        let (panel_width, peers) = (VECTORS * S::F32_LANES, gathers.len());
+        let cutting = Cutting { most_rows: TASK_PIXELS, panel_width, aspect: 4, peers };
+        let of_lattice = |gather| {
+            rectangles([Gather::pixels(gather), self.bias.len()], &cutting)
+                .map(move |[pixels, channels]| Task { gather, pixels, channels })
         };
-        let result = Uninitialised::new(self.shape.samples * target.values());
-        let zeros = vec![0.0; source.channels];
-        let tasks = (0..blocks * gathers.len() * panels.len()).into_par_iter().map(task);
-        tasks.filter(|task| !task.pixels.is_empty()).for_each_init(
-            Scratch::default,
-            |scratch, task| {
-                vectorised(
-                    simd,
-                    #[inline(always)]
-                    || {
-                        self.compute::<S, ROWS, VECTORS>(simd, &task, &zeros, scratch, &result);
-                    },
-                );
-            },
-        );
-        // SAFETY: the lattices hold every pixel, the first is the largest so that the blocks cover
-        // each, and the panels hold every channel.
-        unsafe { result.finish() }
+        let mut tasks = Vec::from_iter(gathers.iter().flat_map(of_lattice));
+        // Neighbouring tasks read the same source pixels, which are then still in cache.
+        tasks.sort_by_key(|task| task.pixels.start);
+        tasks.into_par_iter().with_max_len(1).for_each(|task| {
+            vectorised(
+                simd,
+                #[inline(always)]
+                || self.compute::<S, ROWS, VECTORS>(simd, &task),
+            );
+        });
     }
 
     #[inline(always)]
-    fn compute<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        simd: S,
-        task: &Task<[S::f32s; VECTORS]>,
-        zeros: &[f32],
-        scratch: &mut Scratch,
-        result: &Uninitialised,
-    ) {
-        let Task { gather, pixels, channels, panel } = task;
-        let depth = gather.source.channels;
-        let row_len = pixels.len().next_multiple_of(ROWS);
-        let Scratch { sources, targets } = scratch;
-        gather.source_table([self.source, zeros], &gather.taps, pixels.clone(), row_len, sources);
-        gather.target_indices(pixels.clone(), targets);
-        let mut bias = [S::f32s::zeroed(); VECTORS];
-        bytemuck::cast_slice_mut(&mut bias)[..channels.len()]
-            .copy_from_slice(&self.bias[channels.clone()]);
+    fn compute<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S, task: &Task) {
+        let (columns, width) = (task.channels.len(), VECTORS * S::F32_LANES);
+        let mut bias = vec![[S::f32s::zeroed(); VECTORS]; columns.div_ceil(width)];
+        bytemuck::cast_slice_mut(bias.as_flattened_mut())[..columns]
+            .copy_from_slice(&self.bias[task.channels.clone()]);
+        let (passes, blocks) = (passes(task.gather), task.pixels.len().div_ceil(BLOCK_ROWS));
+        let mut packed =
+            Vec::with_capacity(bias.len() * passes[0].taps.len() * passes[0].channels.len());
+        let [mut block, mut next] = <[Block; 2]>::default();
+        let [mut ahead, mut next_weights] = <[Ahead; 2]>::default();
+        self.locate::<ROWS>(task, &passes[0], 0, &mut next, &mut ahead);
 
-        // A lattice that no tap lands on still takes one pass, to write the bias.
-        let taps_per_pass = (PASS_BYTES / size_of_val(&panel[..depth])).max(1);
-        for first_tap in (0..gather.taps.len().max(1)).step_by(taps_per_pass) {
-            let taps = first_tap..gather.taps.len().min(first_tap + taps_per_pass);
-            for (tile_index, targets) in targets.chunks(ROWS).enumerate() {
-                let mut sums: Tile<S, ROWS, VECTORS> = [bias; ROWS];
-                if first_tap > 0 {
-                    for (row, &index) in sums.iter_mut().zip(targets) {
-                        let (from, to) =
-                            (result.at(index + channels.start), row.as_mut_ptr().cast());
-                        // SAFETY: the first pass wrote these channels, and a row has room for them.
-                        unsafe { copy_short::<S>(from, to, channels.len(), VECTORS) };
-                    }
-                }
-                // A copy that nothing points to, so that the compiler keeps it in registers.
-                let mut tile = sums;
-                for tap in taps.clone() {
-                    let rows = sources[tap * row_len + tile_index * ROWS..].first_chunk();
-                    let weights = &panel[gather.taps[tap].index * depth..][..depth];
-                    // SAFETY: every pointer of the table is to `depth` values.
-                    unsafe {
-                        multiply_add(simd, &mut tile, *rows.expect("rows are padded"), 1, weights)
-                    };
-                }
-                sums = tile;
-                for (row, &index) in sums.iter().zip(targets) {
-                    let (from, to) = (row.as_ptr().cast(), result.at(index + channels.start));
-                    // SAFETY: these channels of this pixel lie in the result, and are this task's.
-                    unsafe { copy_short::<S>(from, to, channels.len(), VECTORS) };
+        for (number, pass) in passes.iter().enumerate() {
+            packed.clear();
+            for panel in pieces(columns, width) {
+                let channels = [&pass.channels, &shifted(panel, task.channels.start)];
+                for tap in &task.gather.taps[pass.taps.clone()] {
+                    self.weights.pack(simd, tap.index, channels, &mut packed);
                 }
             }
+            next_weights.clear();
+            if let Some(Pass { taps, channels }) = passes.get(number + 1) {
+                for tap in &task.gather.taps[taps.clone()] {
+                    self.weights.foresee(tap.index, [channels, &task.channels], &mut next_weights);
+                }
+            }
+            let panels =
+                Panels { values: &packed, columns, starts: (number == 0).then_some(&bias[..]) };
+            for index in 0..blocks {
+                std::mem::swap(&mut block, &mut next);
+                ahead.clear();
+                if let Some(pass) = passes.get(number + (index + 1) / blocks) {
+                    self.locate::<ROWS>(task, pass, (index + 1) % blocks, &mut next, &mut ahead);
+                }
+                ahead.add_share(&next_weights, index, blocks);
+                // SAFETY: the sources are to the pass's channels of a pixel, and the targets to the task's.
+                unsafe { block.multiply::<S, ROWS, VECTORS, 1>(simd, &panels, &ahead) };
+            }
+        }
+    }
+
+    /// Points `block` at the task's block with this index, and notes its memory in `ahead`.
+    #[inline(always)]
+    fn locate<const ROWS: usize>(
+        &self,
+        Task { gather, pixels, channels }: &Task,
+        pass: &Pass,
+        index: usize,
+        block: &mut Block,
+        ahead: &mut Ahead,
+    ) {
+        let first = pixels.start + index * BLOCK_ROWS;
+        let (pixels, taps) = (first..pixels.end.min(first + BLOCK_ROWS), pass.taps.clone());
+        let (maps, rows) = ([self.source, &self.zeros], pixels.len().next_multiple_of(ROWS));
+        gather.source_table(maps, &gather.taps[taps], pixels.clone(), rows, &mut block.sources);
+        block.sources.iter_mut().for_each(|own| *own = own.wrapping_add(pass.channels.start));
+        block.run_len = pass.channels.len();
+        gather.target_table(&self.result, pixels, channels.start, &mut block.targets);
+        if block.run_len >= FAR_CHANNELS {
+            ahead.add(block.sources.iter().copied(), block.run_len);
+        }
+        if channels.len() >= FAR_CHANNELS {
+            ahead.add(block.targets.iter().map(|own| own.cast_const()), channels.len());
         }
     }
 }

@@ -1,8 +1,6 @@
 //! Winograd's F(4x4, 3x3) over rows and columns. Each *square* of 4x4 outputs comes from 6x6
 //! inputs through 36 products, in place of 144. A kernel's depth counts as further input channels.
 
-#![expect(clippy::needless_range_loop, reason = "one index picks a vector in many arrays")]
-
 mod product;
 mod transform;
 mod weight_gradient;

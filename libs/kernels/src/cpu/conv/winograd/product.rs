@@ -10,11 +10,11 @@ use rayon::prelude::*;
 
 use super::transform::{INPUT, OUTPUT, WEIGHT, transform, transform_pixels};
 use super::{POINTS, SPAN, SQUARE, squares};
-use crate::cpu::conv::pack::pack;
+use crate::cpu::conv::pack::Weights;
 use crate::cpu::gather::Gather;
-use crate::cpu::tile::{Tile, multiply_add, pieces, with_tile};
+use crate::cpu::tile::{Row, Tile, multiply_add, pieces, shifted, with_tile};
 use crate::cpu::{Uninitialised, vectorised, written};
-use crate::window::{ConvShape, Direction, Side};
+use crate::window::{Direction, Side};
 
 /// The most squares in a task. With few channels a smaller block stays in the L2 cache; with many
 /// a larger one repays fetching the weights.
@@ -24,71 +24,69 @@ const FEW_WEIGHT_BYTES: usize = 320 << 10;
 /// The most target channels in a task.
 const TASK_CHANNELS: usize = 192;
 
-pub fn convolve<S: Simd>(
-    simd: S,
-    shape: &ConvShape,
-    direction: Direction,
-    [source, weight, bias]: [&[f32]; 3],
-) -> Vec<f32> {
-    let (from, target) = shape.source_and_target(direction);
+pub fn convolve<S: Simd>(simd: S, weights: Weights, source: &[f32], bias: &[f32]) -> Vec<f32> {
+    let shape = weights.shape;
+    let (from, target) = shape.source_and_target(weights.direction);
     let gather = squares(shape.samples, from, shape.kernel[0], SPAN);
     let result = Uninitialised::new(shape.samples * target.values());
     let product = Product { gather, target, source, bias, zeros: vec![0.0; from.channels], result };
     with_tile!(S, bias.len(), |ROWS, VECTORS| product
-        .run::<S, ROWS, VECTORS>(simd, &weights(simd, shape, direction, weight)));
+        .run::<S, ROWS, VECTORS>(simd, &transformed(simd, weights)));
     // SAFETY: the squares cover every pixel, and the panels every channel.
     unsafe { product.result.finish() }
 }
 
 /// By panel, point, layer and source channel.
-fn weights<S: Simd, const VECTORS: usize>(
-    simd: S,
-    shape: &ConvShape,
-    direction: Direction,
-    weight: &[f32],
-) -> Vec<[S::f32s; VECTORS]> {
-    let (packed, taps) = (pack::<S, VECTORS>(shape, direction, weight), shape.taps());
-    let (channels, layers) = (shape.source_and_target(direction).0.channels, shape.kernel[0]);
-    let (len, depth) = (packed.len() / 9 * POINTS, layers * channels);
-    let fill = |all: &mut [_]| {
-        all.par_chunks_mut(POINTS * depth).zip(packed.par_chunks(taps * channels)).for_each(
-            |(target, packed): (&mut [MaybeUninit<[S::f32s; VECTORS]>], _)| {
-                vectorised(
-                    simd,
-                    #[inline(always)]
-                    || {
-                        for k in 0..depth {
-                            let (layer, channel) = (k / channels, k % channels);
-                            // The adjoint is a convolution with the mirrored kernel.
-                            let tap = |i: usize| {
-                                if direction == Direction::Forward {
-                                    layer * 9 + i
-                                } else {
-                                    taps - 1 - layer * 9 - i
-                                }
-                            };
-                            let mut points = [[S::f32s::zeroed(); VECTORS]; POINTS];
-                            for v in 0..VECTORS {
-                                transform(
-                                    simd,
-                                    WEIGHT,
-                                    #[inline(always)]
-                                    |i| packed[tap(i) * channels + channel][v],
-                                    #[inline(always)]
-                                    |point, value| points[point][v] = value,
-                                );
-                            }
-                            for (point, values) in points.into_iter().enumerate() {
-                                target[point * depth + k].write(values);
-                            }
+fn transformed<S: Simd, const VECTORS: usize>(simd: S, weights: Weights) -> Vec<Row<S, VECTORS>> {
+    /// The source channels that are packed at a time, so that their taps stay in the L1 cache.
+    const PACKED: usize = 16;
+    let Weights { shape, direction, .. } = weights;
+    let ((source, target), width) = (shape.source_and_target(direction), VECTORS * S::F32_LANES);
+    let depth = shape.kernel[0] * source.channels;
+    // The adjoint is a convolution with the mirrored kernel.
+    let mirrored = |tap| if direction == Direction::Forward { tap } else { shape.taps() - 1 - tap };
+    let fill = |(panel, rows): (usize, &mut [MaybeUninit<Row<S, VECTORS>>])| {
+        let (targets, mut packed) = (panel * width..(panel + 1) * width, Vec::new());
+        vectorised(
+            simd,
+            #[inline(always)]
+            || {
+                for first in (0..depth).step_by(PACKED) {
+                    let (layer, sources) =
+                        (first / source.channels, shifted(0..PACKED, first % source.channels));
+                    packed.clear();
+                    for tap in 9 * layer..9 * (layer + 1) {
+                        weights.pack::<S, VECTORS>(
+                            simd,
+                            mirrored(tap),
+                            [&sources, &targets],
+                            &mut packed,
+                        );
+                    }
+                    for k in 0..PACKED {
+                        let mut points = [[S::f32s::zeroed(); VECTORS]; POINTS];
+                        for v in 0..VECTORS {
+                            transform(
+                                simd,
+                                WEIGHT,
+                                #[inline(always)]
+                                |tap| packed[tap * PACKED + k][v],
+                                #[inline(always)]
+                                |point, value| points[point][v] = value,
+                            );
                         }
-                    },
-                );
+                        for (point, values) in points.into_iter().enumerate() {
+                            rows[point * depth + first + k].write(values);
+                        }
+                    }
+                }
             },
-        )
+        );
     };
-    // SAFETY: `fill` writes every entry.
-    unsafe { written(len, fill) }
+    assert!(source.channels.is_multiple_of(PACKED) && target.channels.is_multiple_of(width));
+    let len = target.channels / width * POINTS * depth;
+    // SAFETY: `fill` writes every row of its panel.
+    unsafe { written(len, |all| all.par_chunks_mut(POINTS * depth).enumerate().for_each(fill)) }
 }
 
 struct Product<'a> {

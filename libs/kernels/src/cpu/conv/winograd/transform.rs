@@ -4,6 +4,7 @@ use pulp::Simd;
 use pulp::bytemuck::Zeroable;
 
 use super::{POINTS, SPAN, SQUARE};
+use crate::cpu::lanes::unrolled;
 
 /// Polynomials are evaluated at 0, ±A, ±B and infinity. These two lose several times less accuracy
 /// than the textbook's 1 and 2, and their powers are exact.
@@ -50,17 +51,6 @@ const fn transposed<const R: usize, const C: usize>(matrix: [[f32; C]; R]) -> [[
         i += 1;
     }
     result
-}
-
-/// A loop of at most `SPAN` rounds, written out. The compiler leaves these loops rolled by itself,
-/// and then keeps the vectors in memory and multiplies by the matrices' zeros.
-macro_rules! unrolled {
-    (for $i:ident in 0..$len:ident $body:block) => {
-        unrolled!($i, $len, $body, 0 1 2 3 4 5)
-    };
-    ($i:ident, $len:ident, $body:block, $($round:literal)*) => {
-        $(let $i: usize = $round; if $i < $len $body)*
-    };
 }
 
 /// `matrix * X * matrixᵀ`. `load` gives X's entries and `store` takes the result's, both by their
