@@ -119,10 +119,17 @@ impl Stream {
         self.unit() < probability
     }
 
-    /// Standard normal, by the Box-Muller transform.
+    /// Standard normal.
     pub fn normal(&mut self) -> f32 {
+        self.normal_pair()[0]
+    }
+
+    /// Two independent ones for nearly the cost of one, by the Box-Muller transform.
+    #[inline]
+    pub fn normal_pair(&mut self) -> [f32; 2] {
         let radius = (-2.0 * ((1.0 - self.unit()) as f32).ln()).sqrt();
-        radius * (std::f32::consts::TAU * self.unit() as f32).cos()
+        let (sin, cos) = (std::f32::consts::TAU * self.unit() as f32).sin_cos();
+        [radius * cos, radius * sin]
     }
 }
 
@@ -159,12 +166,15 @@ mod tests {
     }
 
     #[test]
-    fn normal_has_unit_variance() {
+    fn normal_values_have_unit_variance_and_a_pair_is_uncorrelated() {
         let mut stream = Key::new(1).stream();
-        let values: Vec<f64> = (0..100_000).map(|_| stream.normal().into()).collect();
-        let moment = |power| values.iter().map(|v| v.powi(power)).sum::<f64>() / 1e5;
-        assert!(moment(1).abs() < 0.015);
-        assert!((moment(2) - 1.0).abs() < 0.02);
-        assert!((moment(4) - 3.0).abs() < 0.15);
+        let pairs = Vec::from_iter((0..100_000).map(|_| stream.normal_pair().map(f64::from)));
+        for side in [0, 1] {
+            let moment = |power| pairs.iter().map(|own| own[side].powi(power)).sum::<f64>() / 1e5;
+            assert!(moment(1).abs() < 0.015);
+            assert!((moment(2) - 1.0).abs() < 0.02);
+            assert!((moment(4) - 3.0).abs() < 0.15);
+        }
+        assert!(pairs.iter().map(|[a, b]| a * b).sum::<f64>().abs() / 1e5 < 0.015);
     }
 }

@@ -44,7 +44,11 @@ impl Chances {
         };
         let deviation = key.named("noise level").stream().between(0.0, 0.1) as f32;
         each("noise", self.noise, &|channel, stream| {
-            channel.iter_mut().for_each(|value| *value += deviation * stream.normal());
+            for pair in channel.chunks_mut(2) {
+                pair.iter_mut()
+                    .zip(stream.normal_pair())
+                    .for_each(|(own, noise)| *own += deviation * noise);
+            }
         });
         each("blur", self.blur, &|channel, stream| {
             if stream.chance(0.5) {
@@ -113,12 +117,29 @@ fn moments(values: &[f32]) -> [f32; 2] {
     [mean as f32, (squares.iter().sum::<f64>() / (count - 1.0)).sqrt() as f32]
 }
 
+/// `share.powf(power)` to 2e-6 of its value, and several times as fast. It looks up the power of a
+/// float's exponent, and interpolates that of its mantissa.
+fn power_of_share(power: f32) -> impl Fn(f32) -> f32 {
+    const STEP_BITS: u32 = 15;
+    // By biased exponent, of which a share has at most 127. The lowest stands for 0.
+    let of_exponent: [f32; 128] =
+        std::array::from_fn(|own| f32::from_bits((own as u32) << 23).powf(power));
+    let of_mantissa: [f32; 257] =
+        std::array::from_fn(|step| (1.0 + step as f32 / 256.0).powf(power));
+    move |share| {
+        let bits = share.to_bits();
+        let (step, rest) = ((bits >> STEP_BITS) as usize % 256, bits % (1 << STEP_BITS));
+        let (below, above) = (of_mantissa[step], of_mantissa[step + 1]);
+        let mantissa = below + (above - below) * (rest as f32 / (1 << STEP_BITS) as f32);
+        of_exponent[(bits >> 23) as usize % 128] * mantissa
+    }
+}
+
 fn gamma(channel: &mut [f32], power: f32) {
     let ([mean, deviation], [low, high]) = (moments(channel), range(channel));
-    let span = high - low;
-    channel
-        .iter_mut()
-        .for_each(|value| *value = ((*value - low) / span.max(TINY)).powf(power) * span + low);
+    let (scale, raise) = ((high - low).max(TINY).recip(), power_of_share(power));
+    // `low` is not added again, since the mean is restored.
+    channel.iter_mut().for_each(|value| *value = raise((*value - low) * scale) * (high - low));
     let [new_mean, new_deviation] = moments(channel);
     let gain = deviation / new_deviation.max(TINY);
     channel.iter_mut().for_each(|value| *value = (*value - new_mean) * gain + mean);
@@ -165,6 +186,21 @@ mod tests {
         blur(&mut line, [1, 5, 1], 1, 0.7);
         let expected = [0.56991, 0.24390, 0.83131, 2.31813, 1.64339];
         assert!(line.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5), "{line:?}");
+    }
+
+    #[test]
+    fn a_share_is_raised_as_by_powf() {
+        let mut stream = Key::new(0).stream();
+        for power in [0.7, 0.99, 1.5] {
+            let (raise, shares) =
+                (power_of_share(power), (0..5000).map(|_| stream.unit().powi(3) as f32));
+            for share in shares.chain([0.0, 0.5, 1.0]) {
+                assert!(
+                    (raise(share) - share.powf(power)).abs() <= 2e-6 * share.powf(power),
+                    "{share}"
+                );
+            }
+        }
     }
 
     #[test]
