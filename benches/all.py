@@ -28,6 +28,7 @@ PARTS = {
     "patches": ["patches.py 56x40:10000 320x256:1000 40x56x40:1000 20x160x192:200 128x128x128:100"],
     "stages": ["stages.py {hippocampus} {model}"],
     "job": [f"{JOB} --configuration 2d --batch 32", f"{JOB} --configuration 3d_fullres --batch 2"],
+    "api": ["api.py 10:2 250:20"],
     "score": ["score.py {masks}"],
     "all-reduce": ["all_reduce.py"],
 }

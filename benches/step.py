@@ -5,14 +5,30 @@ import json
 import statistics
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 BASELINE = Path(__file__).resolve().parent / "baseline" / "bench.py"
 
 
 def run(command: list[str]) -> Any:
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return json.loads(subprocess.run(command, check=True, stdout=PIPE).stdout)
+
+
+def one_round(commands: list[list[str]]) -> list[Any]:
+    """The peers compile first and then wait, so that the timings follow each other closely."""
+    ours, *theirs = commands
+    with ExitStack() as stack:
+        peers = []
+        for command in theirs:
+            peer = stack.enter_context(subprocess.Popen(command, stdin=PIPE, stdout=PIPE))
+            stack.callback(peer.kill)
+            if not (peer.stdout and peer.stdout.readline()):
+                raise subprocess.CalledProcessError(peer.wait(), command)
+            peers.append(peer)
+        return [run(ours), *(json.loads(peer.communicate(b"\n")[0]) for peer in peers)]
 
 
 def compare(args: argparse.Namespace, job: str) -> str:
@@ -20,8 +36,9 @@ def compare(args: argparse.Namespace, job: str) -> str:
     common = ["--model", model, "--batch", batch, "--size", size, "--device", args.device]
     common += ["--threads", args.threads, "--steps", args.steps, *["--infer"] * args.infer]
     commands = [[args.willis, "bench", "step", "--json", *common]]
-    commands += [[sys.executable, str(BASELINE), "--mode", mode, *common] for mode in args.modes]
-    rounds = [[run(command) for command in commands] for _ in range(args.rounds)]
+    peer = [sys.executable, str(BASELINE), "--wait", "--warmup", "2", *common]
+    commands += [[*peer, "--mode", mode] for mode in args.modes]
+    rounds = [one_round(commands) for _ in range(args.rounds)]
     (ours, *theirs), memory = (
         [statistics.median(result[key] for result in side) for side in zip(*rounds)]
         for key in ("median_step_ms", "peak_memory_mib")

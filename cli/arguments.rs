@@ -26,7 +26,7 @@ pub struct Arguments {
     /// Print the result as one JSON document
     #[arg(long, global = true)]
     pub json: bool,
-    /// The form of log lines [default: text for coordinator and worker, else brief]
+    /// The form of log lines [default: text for coordinator, worker and job, else brief]
     #[arg(long, global = true, env = "WILLIS_LOG_FORMAT")]
     pub log_format: Option<LogFormat>,
 }
