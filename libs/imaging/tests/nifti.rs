@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use willis_imaging::{Geometry, Grid, Labels, NiftiError, Runs, Scan, join_pair};
 
-const ORACLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/oracles/nifti");
+const ORACLES: &str = "tests/oracles/nifti";
 
 fn oracle(name: &str) -> Vec<u8> {
     std::fs::read(format!("{ORACLES}/{name}")).unwrap()

@@ -95,12 +95,7 @@ impl Oracle {
     }
 
     fn file(&self, name: &str) -> Vec<u8> {
-        std::fs::read(format!(
-            "{}/tests/oracles/{}/{name}",
-            env!("CARGO_MANIFEST_DIR"),
-            self.spec.architecture
-        ))
-        .unwrap()
+        std::fs::read(format!("tests/oracles/{}/{name}", self.spec.architecture)).unwrap()
     }
 
     /// Each row's name, shape and further columns.
