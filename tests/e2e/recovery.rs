@@ -122,6 +122,15 @@ fn a_damaged_checkpoint_falls_back_to_the_one_before() {
 }
 
 #[test]
+fn a_stop_at_a_step_that_has_a_checkpoint_anyway_reports_it_as_saved() {
+    let lab = lab(1);
+    let training = Training::until_checkpoint(&lab, 3);
+    kill(training.pid(), Signal::SIGTERM).unwrap();
+    let (_, log) = training.end();
+    assert!(log.contains(&format!("saved at step {}", newest_step(&lab))), "{log}");
+}
+
+#[test]
 fn ctrl_c_and_sigterm_save_the_current_step() {
     type Send = fn(Pid) -> nix::Result<()>;
     let signals: [Send; 2] = [|pid| killpg(pid, Signal::SIGINT), |pid| kill(pid, Signal::SIGTERM)];

@@ -132,15 +132,17 @@ pub async fn save_unless_saved(
         if Instant::now() >= deadline {
             let own = replica.clone();
             let (state, history) = compute(move || own.snapshot()).await?;
-            if save(store, replica.clone(), state, history).await? {
-                tracing::info!("saved at step {step}");
+            if !save(store, replica.clone(), state, history).await? {
+                return Ok(());
             }
             break;
         }
         if !home.is_open(store).await? {
-            break;
+            return Ok(());
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
+    // Also if a regular checkpoint fell on this step: whoever stops a run looks for this line.
+    tracing::info!("saved at step {step}");
     Ok(())
 }
