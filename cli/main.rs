@@ -35,6 +35,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// How long the allocator keeps freed memory. Its own second is shorter than many a step.
 const KEEP_FREED_MS: std::ffi::c_long = 60_000;
+/// Up to which size it does so. Its own 32 MiB is less than most maps of a real batch.
+const KEEP_FREED_KIB: std::ffi::c_long = 1 << 30;
 
 /// The version, and a digest of the source.
 const BUILD: &str = env!("WILLIS_BUILD");
@@ -44,6 +46,7 @@ const EXIT_INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
     mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, KEEP_FREED_MS);
+    mimalloc::option_set(mimalloc::sys::mi_option_arena_purge_immediate_size, KEEP_FREED_KIB);
     let arguments = Arguments::parse();
     let is_server = matches!(&arguments.command, Command::Service(command) if command.is_server());
     let format =
