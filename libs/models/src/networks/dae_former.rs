@@ -86,18 +86,17 @@ fn dual_block(scope: &Scope, width: usize) -> Layer {
 /// Queries and keys both come from the encoder, and only the values from the decoder.
 fn skip_fusion(scope: &Scope, width: usize) -> Merge {
     let (norm, attn) = (scope.at("norm1").layer_norm(width), scope.at("attn"));
-    let widen = attn.chain([
-        attn.at("reprojection").pointwise([width, 2 * width]),
-        attn.at("norm").layer_norm(2 * width),
-    ]);
+    let widen = attn.at("reprojection").pointwise([width, 2 * width]);
+    let finish = attn.chain([attn.at("norm").layer_norm(2 * width)]);
     let refine = residual(scope.chain([
         scope.at("norm2").layer_norm(2 * width),
         feed_forward(&scope.at("mlp"), 2 * width, 4 * width),
     ]));
     scope.merge(move |pass, x, skip| {
         let keys = norm(pass, skip.clone());
-        let attended = efficient_attention(pass, [keys.clone(), keys, norm(pass, x.clone())]);
-        refine(pass, pass.kernels.beside([x, skip]) + widen(pass, attended))
+        let inputs = [keys.clone(), keys, norm(pass, x.clone())];
+        let attended = efficient_attention(pass, inputs, &widen);
+        refine(pass, pass.kernels.beside([x, skip]) + finish(pass, attended))
     })
 }
 
@@ -113,27 +112,32 @@ fn feed_forward(scope: &Scope, width: usize, hidden: usize) -> Layer {
 
 fn spatial_attention(scope: &Scope, width: usize) -> Layer {
     // The softmax over tokens would cancel a bias of the keys.
-    let projections = [("queries", Bias::Learned), ("keys", Bias::None), ("values", Bias::Learned)]
-        .map(|(name, bias)| scope.at(name).conv([width; 2], Kernel::new(1).bias(bias)));
-    let reproject = scope.at("reprojection").pointwise([width; 2]);
+    let [queries, keys, values, reproject] =
+        ["queries", "keys", "values", "reprojection"].map(|name| {
+            let bias = if name == "keys" { Bias::None } else { Bias::Learned };
+            scope.at(name).conv([width; 2], Kernel::new(1).bias(bias))
+        });
+    let project: Layer = Box::new(move |pass, x| reproject(pass, values(pass, x)));
     scope.layer(move |pass, x| {
-        reproject(
-            pass,
-            efficient_attention(
-                pass,
-                projections.each_ref().map(|project| project(pass, x.clone())),
-            ),
-        )
+        efficient_attention(pass, [queries(pass, x.clone()), keys(pass, x.clone()), x], &project)
     })
 }
 
-/// The keys' softmax runs over tokens and the queries' over channels, so no matrix of token pairs
-/// arises.
-fn efficient_attention(pass: &Pass, inputs: [Map; 3]) -> Map {
+/// The keys' softmax runs over tokens and the queries' over channels, so a large map needs no
+/// matrix of token pairs. Both give weighted means, which commute with linear layers. So `project` has
+/// those before and after the attention, and runs where there are fewest rows.
+fn efficient_attention(pass: &Pass, inputs: [Map; 3], project: &Layer) -> Map {
     let dims = inputs[0].dims();
     let [queries, keys, values] = inputs.map(|map| map.flatten::<3>(1, 3));
-    let context = pass.kernels.softmax(keys.swap_dims(1, 2)).matmul(values);
-    pass.kernels.softmax(queries).matmul(context).reshape(dims)
+    let ([_, tokens, width], softmax) = (keys.dims(), |x| pass.kernels.softmax(x));
+    let project = |rows: Tensor<3>| project(pass, rows.unsqueeze_dims(&[1, 2])).flatten::<3>(1, 3);
+    let (spread, gather) = (softmax(queries), softmax(keys.swap_dims(1, 2)));
+    let attended = match tokens > width {
+        true => spread.matmul(project(gather.matmul(values))),
+        false => project(spread.matmul(gather).matmul(values)),
+    };
+    let channels = attended.dims()[2];
+    attended.reshape([dims[0], dims[1], dims[2], dims[3], channels])
 }
 
 /// Within each head, channels attend to channels by their cosine over all tokens.
