@@ -1,10 +1,8 @@
 //! Dropout, whose mask depends on the step, the layer and a sample's slot alone.
 
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{Device, Tensor};
 use rayon::prelude::*;
 use willis_random::Key;
-
-use crate::Map;
 
 /// A key in a device's memory, where a recorded step finds a new one each time: its bytes, lowest first.
 #[derive(Clone, Debug)]
@@ -41,14 +39,14 @@ impl Dropout<'_> {
         (1.0 - self.rate).recip() as f32
     }
 
-    /// The plain definition, which draws the mask on the host.
-    pub(crate) fn apply(self, x: Map) -> Map {
-        let (dims, key, gain) = (x.dims(), self.key.read().named(self.site), self.gain());
-        let mut mask = vec![0.0; dims.iter().product()];
+    /// Which values of a map stay, drawn on the host.
+    pub(crate) fn mask(&self, dims: [usize; 5]) -> Vec<bool> {
+        let (key, mut mask) =
+            (self.key.read().named(self.site), vec![false; dims.iter().product()]);
         mask.par_chunks_mut(dims[1..].iter().product()).enumerate().for_each(|(sample, mask)| {
             let mut stream = key.at((self.first_slot + sample) as u64).stream();
-            mask.fill_with(|| f32::from(!stream.chance(self.rate)) * gain);
+            mask.fill_with(|| !stream.chance(self.rate));
         });
-        Map::from_data(TensorData::new(mask, dims), &x.device()) * x
+        mask
     }
 }

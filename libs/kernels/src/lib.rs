@@ -232,11 +232,7 @@ impl Kernels {
 
     /// Zeroes a share of the values, and scales up the rest.
     pub fn dropout(self, x: Map, dropout: Dropout) -> Map {
-        match self {
-            #[cfg(feature = "gpu")]
-            Self::Gpu => gpu::dropout(x, dropout),
-            _ => dropout.apply(x),
-        }
+        implementation!(self, dropout(x, dropout))
     }
 
     /// What Dice and cross-entropy need of each sample, by sample, output and term; see

@@ -1,12 +1,12 @@
 //! Each operation in Burn's own operations. Pooling and large attention also serve on GPUs.
 
 use burn::tensor::ops::{ConvOptions, ConvTransposeOptions, DeformConvOptions};
-use burn::tensor::{Int, Tensor, activation, module};
+use burn::tensor::{Int, Tensor, TensorData, activation, module};
 
 use crate::update::{ADAM_BETA_2, ADAM_EPSILON};
 use crate::window::{ConvShape, Direction};
 use crate::{
-    ACROSS_REGIONS, Activation, Kernels, Map, Moments, NORM_EPSILON, Rearrangement, Rule,
+    ACROSS_REGIONS, Activation, Dropout, Kernels, Map, Moments, NORM_EPSILON, Rearrangement, Rule,
     ScoreBias, Update, Window,
 };
 
@@ -149,6 +149,11 @@ pub fn activate(x: Map, activation: Activation) -> Map {
         Activation::Gelu => activation::gelu(x),
         Activation::Silu => activation::silu(x),
     }
+}
+
+pub fn dropout(x: Map, dropout: Dropout) -> Map {
+    let mask = dropout.mask(x.dims()).into_iter().map(|stays| f32::from(stays) * dropout.gain());
+    Map::from_data(TensorData::new(mask.collect(), x.dims()), &x.device()) * x
 }
 
 pub fn softmax(x: Tensor<3>) -> Tensor<3> {

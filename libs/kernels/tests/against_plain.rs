@@ -343,6 +343,12 @@ fn wide_attention_whose_scores_a_gpu_makes_in_parts() {
 }
 
 #[test]
+#[cfg(not(feature = "wgpu"))]
+fn attention_whose_queries_a_processor_splits_among_threads() {
+    check(|kernels| attention(kernels, [1, 3200, 70, 2, 40], false));
+}
+
+#[test]
 fn a_map_of_one_pixel() {
     check_convolutions([2, 1, 1, 1], [8, 3], SAME);
 }

@@ -1,12 +1,12 @@
-//! Activations and their slopes.
+//! Functions of single values: activations with their slopes, and masks.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
-use pulp::Simd;
+use pulp::{Arch, Simd};
 use rayon::prelude::*;
 
 use super::lanes::{Place, for_vectors, task_len};
-use super::{vectorised, written};
+use super::{vectorised, vectorised_for, written};
 use crate::Activation;
 
 /// With the highest power's coefficient first.
@@ -134,4 +134,15 @@ pub fn backward<S: Simd>(simd: S, function: Activation, x: &[f32], gradient: &mu
         #[inline(always)]
         |at, gradient, [_, slope]| at.store(gradient, simd.mul_f32s(at.load(gradient), slope)),
     );
+}
+
+/// Multiplies by `gain` where a value stays, and elsewhere by 0.
+pub fn mask(arch: Arch, x: &mut [f32], stays: &[bool], gain: f32) {
+    x.par_chunks_mut(task_len(1)).zip_eq(stays.par_chunks(task_len(1))).for_each(|(x, stays)| {
+        vectorised_for(
+            arch,
+            #[inline(always)]
+            || x.iter_mut().zip(stays).for_each(|(x, &stays)| *x *= f32::from(stays) * gain),
+        );
+    });
 }

@@ -10,7 +10,7 @@ use super::{
     pixels, softmax, strips, with_simd,
 };
 use crate::window::{ConvShape, Direction};
-use crate::{Activation, Map, Moments, Rearrangement, ScoreBias, Update};
+use crate::{Activation, Dropout, Map, Moments, Rearrangement, ScoreBias, Update};
 
 fn or_zeros(bias: Option<Tensor<1>>, channels: usize) -> Tensor<1> {
     bias.unwrap_or_else(|| constant(vec![0.0; channels]))
@@ -191,6 +191,18 @@ pub fn activate(arch: Arch, x: Map, function: Activation) -> Map {
             with_simd!(arch, |simd| activation::backward(simd, function, &kept, &mut gradient));
             [Some(gradient)]
         })
+    })
+}
+
+pub fn dropout(arch: Arch, x: Map, dropout: Dropout) -> Map {
+    let (dims, mask, gain) = (x.dims(), dropout.mask(x.dims()), dropout.gain());
+    differentiable([x.into_dispatch()], dims, move |[x]| {
+        let apply = move |values: Values| {
+            let mut values = values.into_vec();
+            activation::mask(arch, &mut values, &mask, gain);
+            values
+        };
+        (apply(x).into(), move |dy: Values, _| [Some(apply(dy))])
     })
 }
 

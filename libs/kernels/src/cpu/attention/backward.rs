@@ -9,11 +9,15 @@ use super::matrix::{Effect, View, multiply, row, zeros};
 use super::{BLOCK_KEYS, BLOCK_QUERIES, Head, Layer, PackedTable};
 use crate::cpu::activation::exp_of_negative;
 use crate::cpu::lanes::sum_of_products;
-use crate::cpu::tile::{Row, pieces};
+use crate::cpu::tile::{Row, pieces, shifted};
 use crate::cpu::{Uninitialised, vectorised};
 
 /// The groups are split into at most this many tasks per head, each with its own bias gradient.
 const GROUP_SPLITS: usize = 16;
+/// The queries of one head are split into at most this many, each with its own sums by key.
+const QUERY_SPLITS: usize = 8;
+/// A whole number of blocks, which repays the adding up of those sums.
+const MIN_SPLIT_QUERIES: usize = 4 * BLOCK_QUERIES;
 
 struct Backward<'a, S: Simd, const VECTORS: usize> {
     simd: S,
@@ -118,16 +122,41 @@ impl<S: Simd, const VECTORS: usize> Backward<'_, S, VECTORS> {
     fn head<const WIDE: usize>(&self, head: Head, dtable: &mut [Row<S, VECTORS>]) {
         let layer = self.layer;
         let stretches = pieces(layer.features, WIDE * S::F32_LANES);
-        let start = |_| [(); 2].map(|()| zeros::<S, WIDE>(layer.key_count));
-        let mut by_key = Vec::from_iter(stretches.clone().map(start));
+        let of_queries = |queries: Range<usize>, dtable: &mut [Row<S, VECTORS>]| {
+            let start = |_| [(); 2].map(|()| zeros::<S, WIDE>(layer.key_count));
+            let mut by_key = Vec::from_iter(stretches.clone().map(start));
+            vectorised(
+                self.simd,
+                #[inline(always)]
+                || {
+                    for block in pieces(queries.len(), BLOCK_QUERIES) {
+                        let block = shifted(block, queries.start);
+                        self.block::<WIDE>(head, block, &mut by_key, dtable);
+                    }
+                },
+            );
+            by_key
+        };
+        let mut parts = match layer.has_table {
+            // Windows are small and many, and keep the threads busy as they are.
+            true => vec![of_queries(0..layer.query_count, dtable)],
+            false => {
+                let len = layer.query_count.div_ceil(QUERY_SPLITS).next_multiple_of(BLOCK_QUERIES);
+                let splits = Vec::from_iter(pieces(layer.query_count, len.max(MIN_SPLIT_QUERIES)));
+                splits.into_par_iter().map(|own| of_queries(own, &mut [])).collect()
+            }
+        };
+        let (by_key, later) = parts.split_first_mut().expect("there is a query");
         vectorised(
             self.simd,
             #[inline(always)]
             || {
-                for block in pieces(layer.query_count, BLOCK_QUERIES) {
-                    self.block::<WIDE>(head, block, &mut by_key, dtable);
+                for part in later {
+                    for (sums, terms) in by_key.iter_mut().flatten().zip(part.iter().flatten()) {
+                        add_rows::<S, WIDE>(self.simd, sums, terms);
+                    }
                 }
-                for (features, sums) in stretches.zip(&by_key) {
+                for (features, sums) in stretches.zip(&*by_key) {
                     let view = layer.tokens(head, layer.key_count).columns(features);
                     for (sums, gradient) in sums.iter().zip(&self.gradients[1..]) {
                         // SAFETY: this head of this group is this task's.
