@@ -23,6 +23,7 @@ JOB = "nnunet.py {hippocampus} --steps 1500"
 # A part's commands. `{...}` is a path from the flags.
 PARTS = {
     "step": [f"{STEP} {PUBLISHED} {SMALL_AND_ODD}"],
+    "bf16": [f"{STEP.replace('f32', 'bf16')} {PUBLISHED}"],
     "infer": [f"{STEP} --infer {PUBLISHED} {SMALL_AND_ODD}"],
     "train": ["train.py 12:48x80:300 4:224x224:60"],
     "patches": ["patches.py 56x40:10000 320x256:1000 40x56x40:1000 20x160x192:200 128x128x128:100"],
