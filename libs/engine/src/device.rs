@@ -177,7 +177,7 @@ impl Compute {
     /// operation starts at once, and not when a sleeping thread has been woken.
     pub(crate) fn run<T: Send>(&self, pass: impl FnOnce() -> T + Send) -> T {
         match self.kernels {
-            Kernels::Cpu(_) => rayon::scope(|_| pass()),
+            Kernels::Cpu(_) => crate::awake::run(pass),
             _ => pass(),
         }
     }

@@ -1,5 +1,6 @@
 //! The one training step and the one predictor.
 
+mod awake;
 mod batch;
 mod bench;
 mod buckets;
